@@ -1,0 +1,4 @@
+from dipmark_vllm.cli.main import main
+
+if __name__ == "__main__":
+    main()

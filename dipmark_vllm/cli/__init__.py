@@ -1,0 +1,1 @@
+"""The `dipmark` command: one thin module a subcommand."""

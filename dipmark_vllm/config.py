@@ -1,0 +1,160 @@
+"""The key config: one TOML file that serves the generator and the detector."""
+
+import hashlib
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from dipmark_vllm.errors import ConfigError
+from dipmark_vllm.scheme.watermark import SchemeName, Watermark
+
+CONFIG_VARIABLE = "DIPMARK_CONFIG"
+DEFAULT_THRESHOLD = 1e-4
+KEYGEN_HINT = "Make one with `dipmark keygen --tokenizer MODEL`."
+MAX_CONFIG_BYTES = 1 << 20
+
+Policy = Literal["default-on", "default-off", "always", "required"]
+KeyId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+
+_SECRET = re.compile(r"[0-9a-fA-F]{32}")
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, hide_input_in_errors=True)
+
+
+class Key(_Table):
+    """One `[keys.ID]` table. Once loaded, `secret` is set even where the file gave `secret_file`."""
+
+    secret: SecretStr
+    secret_file: str | None = None
+    scheme: SchemeName = Watermark.scheme
+    window: int = Field(Watermark.window, ge=1, le=8)
+    layers: int = Field(Watermark.layers, ge=1, le=32)
+    alpha: float = Field(Watermark.alpha, gt=0, le=0.5)
+    gamma: float = Field(Watermark.gamma, gt=0, lt=1)
+    tokenizer: str = Field(min_length=1)
+    tokenizer_fingerprint: str | None = Field(None, pattern=r"^[0-9a-f]{64}$")
+    retired: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_secret_file(cls, table: Any, info: ValidationInfo) -> Any:
+        if not isinstance(table, dict) or not isinstance(table.get("secret_file"), str):
+            return table
+        if "secret" in table:
+            raise ValueError("give secret or secret_file, not both")
+        folder = info.context["folder"] if info.context else Path()
+        return {**table, "secret": _read(folder / table["secret_file"], "secret_file").strip()}
+
+    @field_validator("secret")
+    @classmethod
+    def _is_16_bytes(cls, secret: SecretStr) -> SecretStr:
+        if not _SECRET.fullmatch(secret.get_secret_value()):
+            raise ValueError("must be 32 hexadecimal digits")
+        return secret
+
+    @property
+    def watermark(self) -> Watermark:
+        secret = bytes.fromhex(self.secret.get_secret_value())
+        return Watermark(secret, self.scheme, self.window, self.layers, self.alpha, self.gamma)
+
+    @property
+    def fingerprint(self) -> str:
+        """A one-way digest of all that a generator and a detector must agree on. It is safe to publish."""
+        shape = self.gamma if self.scheme == "paper" else self.layers
+        fields = f"dipmark key {self.scheme} {self.window} {shape} ".encode()
+        return hashlib.sha256(fields + self.watermark.secret).hexdigest()[:16]
+
+
+class KeyConfig(_Table):
+    format: Literal[1]
+    active: list[str]  # a single id in the file becomes a list of one
+    policy: Policy = "default-on"
+    threshold: float = Field(DEFAULT_THRESHOLD, gt=0, lt=1)
+    keys: dict[KeyId, Key] = Field(min_length=1)
+
+    _folder: Path = Path()
+
+    @field_validator("active", mode="before")
+    @classmethod
+    def _as_list(cls, active: Any) -> Any:
+        return [active] if isinstance(active, str) else active
+
+    @model_validator(mode="after")
+    def _active_keys_can_mark(self) -> Self:
+        for key_id in self.active:
+            if key_id not in self.keys:
+                raise ValueError(f"active: there is no [keys.{key_id}] table")
+            if self.keys[key_id].retired:
+                raise ValueError(f"active: key {key_id} is retired, so it cannot mark new text")
+        return self
+
+    @property
+    def folder(self) -> Path:
+        """Where relative `tokenizer` and `secret_file` paths start."""
+        return self._folder
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] | None = None) -> Self:
+        """Read the config at `path`, or else the one that DIPMARK_CONFIG names."""
+        file = config_path(path)
+        if not file.exists():
+            raise ConfigError(f"There is no key config at {file}. {KEYGEN_HINT}")
+        return cls.parse(_read(file, "the key config"), file)
+
+    @classmethod
+    def parse(cls, text: str, path: Path) -> Self:
+        """Check `text` as the contents of the config at `path`."""
+        folder = path.absolute().parent
+        try:
+            config = cls.model_validate(tomllib.loads(text), context={"folder": folder})
+        except tomllib.TOMLDecodeError as error:
+            problems = f"not valid TOML: {error}"
+        except ValidationError as error:
+            problems = "; ".join(_describe(problem["loc"], problem["msg"]) for problem in error.errors())
+        else:
+            config._folder = folder
+            return config
+        # Raised out here because both exceptions hold the text. A secret may also sit in the wrong field.
+        raise ConfigError(f"{path}: {_SECRET.sub('<hidden>', problems)}")
+
+
+def config_path(path: str | os.PathLike[str] | None = None) -> Path:
+    """`path`, or else DIPMARK_CONFIG. The file need not exist."""
+    named = path or os.environ.get(CONFIG_VARIABLE)
+    if not named:
+        raise ConfigError(f"No key config: pass --config or set {CONFIG_VARIABLE}. {KEYGEN_HINT}")
+    return Path(named).expanduser()
+
+
+def _read(path: Path, what: str) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CONFIG_BYTES + 1)
+        if len(text) <= MAX_CONFIG_BYTES:
+            return text
+        cause = "it is larger than 1 MiB"
+    except OSError as error:
+        cause = str(error.strerror)
+    except UnicodeDecodeError:
+        cause = "it is not UTF-8 text; save it as UTF-8"
+    raise ConfigError(f"Cannot read {what} {path}: {cause}")
+
+
+def _describe(location: tuple[int | str, ...], message: str) -> str:
+    message = message.removeprefix("Value error, ").replace("Extra inputs are not permitted", "unknown field")
+    return f"{'.'.join(map(str, location))}: {message}" if location else message

@@ -1,0 +1,51 @@
+"""Texture keys, and the rule that only a texture key's first occurrence in a text is marked or scored."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+
+class History:
+    """The texture keys of one reply as it is generated. The prompt never enters it."""
+
+    def __init__(self, window: int) -> None:
+        self.window = window
+        self.length = 0
+        self._recent: tuple[int, ...] = ()
+        self._seen: set[tuple[int, ...]] = set()
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        """Record tokens that are final."""
+        for token in tokens:
+            self._seen.add(self._recent)
+            self._recent = (*self._recent, token)[-self.window :]
+            self.length += 1
+
+    def texture_key(self, drafts: Sequence[int] = ()) -> tuple[int, ...] | None:
+        """The texture key of the position after `drafts`, or None where it is sampled unmarked.
+
+        Drafts are speculative tokens that follow the final ones. They leave no trace.
+        """
+        key, passed = self._recent, set()
+        for token in drafts:
+            passed.add(key)
+            key = (*key, token)[-self.window :]
+        return None if len(key) < self.window or key in self._seen or key in passed else key
+
+
+def texture_keys(token_ids: NDArray[np.integer], window: int) -> NDArray[np.integer]:
+    """A view [n - window, window] whose row i is the texture key of position i + window."""
+    if len(token_ids) <= window:
+        return np.empty((0, window), token_ids.dtype)
+    return sliding_window_view(token_ids[:-1], window)
+
+
+def scored_positions(token_ids: NDArray[np.integer], window: int) -> NDArray[np.intp]:
+    """The positions of a finished text that have a whole texture key, not seen before, ascending."""
+    keys = texture_keys(token_ids, window)
+    order = np.lexsort(keys.T)  # stable, so each run of equal keys starts with the earliest
+    is_first = np.ones(len(keys), bool)
+    is_first[order[1:]] = np.diff(keys[order], axis=0).any(axis=1)
+    return np.flatnonzero(is_first) + window

@@ -1,0 +1,25 @@
+"""What tests of every part share."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import tomlkit
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SECRET = "00112233445566778899aabbccddeeff"
+DATA = Path(__file__).parent / "data"
+
+
+def write_config(path, keys=None, **top):
+    """A hand-written config. `keys` maps ids to fields that differ from the default; the first is active."""
+    keys = keys or {"main": {}}
+    tables = {key_id: {"secret": SECRET, "tokenizer": MODEL, **fields} for key_id, fields in keys.items()}
+    path.write_text(tomlkit.dumps({"format": 1, "active": next(iter(keys)), **top, "keys": tables}))
+    return path
+
+
+def dipmark(*args, **options):
+    """Run the command as a user would."""
+    command = [sys.executable, "-m", "dipmark_vllm", *map(str, args)]
+    return subprocess.run(command, capture_output=True, **{"text": True, "timeout": 600, **options})
