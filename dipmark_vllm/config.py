@@ -24,10 +24,11 @@ from dipmark_vllm.scheme.watermark import SchemeName, Watermark
 CONFIG_VARIABLE = "DIPMARK_CONFIG"
 DEFAULT_THRESHOLD = 1e-4
 KEYGEN_HINT = "Make one with `dipmark keygen --tokenizer MODEL`."
+KEY_ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 MAX_CONFIG_BYTES = 1 << 20
 
 Policy = Literal["default-on", "default-off", "always", "required"]
-KeyId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+KeyId = Annotated[str, Field(pattern=KEY_ID_PATTERN)]
 
 _SECRET = re.compile(r"[0-9a-fA-F]{32}")
 
@@ -108,18 +109,23 @@ class KeyConfig(_Table):
         """Where relative `tokenizer` and `secret_file` paths start."""
         return self._folder
 
+    @staticmethod
+    def folder_of(path: Path) -> Path:
+        """The folder of the file itself, so that a link to a config means the same as the config."""
+        folder = Path(os.path.realpath(path)).parent
+        # Kubernetes links each mounted file into a hidden folder, `..TIMESTAMP`, which it later deletes.
+        return folder.parent if folder.name.startswith("..") else folder
+
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None) -> Self:
         """Read the config at `path`, or else the one that DIPMARK_CONFIG names."""
         file = config_path(path)
-        if not file.exists():
-            raise ConfigError(f"There is no key config at {file}. {KEYGEN_HINT}")
-        return cls.parse(_read(file, "the key config"), file)
+        return cls.parse(read_config_text(file), file)
 
     @classmethod
     def parse(cls, text: str, path: Path) -> Self:
         """Check `text` as the contents of the config at `path`."""
-        folder = path.absolute().parent
+        folder = cls.folder_of(path)
         try:
             config = cls.model_validate(tomllib.loads(text), context={"folder": folder})
         except tomllib.TOMLDecodeError as error:
@@ -141,7 +147,11 @@ def config_path(path: str | os.PathLike[str] | None = None) -> Path:
     return Path(named).expanduser()
 
 
-def _read(path: Path, what: str) -> str:
+def read_config_text(path: Path) -> str:
+    return _read(path, "the key config", f"There is no key config at {path}. {KEYGEN_HINT}")
+
+
+def _read(path: Path, what: str, if_missing: str | None = None) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_CONFIG_BYTES + 1)
@@ -149,6 +159,8 @@ def _read(path: Path, what: str) -> str:
             return text
         cause = "it is larger than 1 MiB"
     except OSError as error:
+        if if_missing and isinstance(error, FileNotFoundError):
+            raise ConfigError(if_missing) from None
         cause = str(error.strerror)
     except UnicodeDecodeError:
         cause = "it is not UTF-8 text; save it as UTF-8"

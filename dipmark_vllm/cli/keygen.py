@@ -1,0 +1,50 @@
+"""`dipmark keygen`: make a key config."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dipmark_vllm.config import CONFIG_VARIABLE, Policy, config_path
+from dipmark_vllm.scheme.watermark import SchemeName
+
+DEFAULT_CONFIG = "dipmark.toml"
+
+KeyIdOption = Annotated[
+    str | None, typer.Option("--id", metavar="ID", show_default="year and month", help="The new key's id.")
+]
+SecretFileOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Keep the secret in this file, which is read if it exists."),
+]
+
+
+def keygen(
+    tokenizer: Annotated[str, typer.Option(metavar="MODEL", help="Hub name or path of the model you serve.")],
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            show_default=f"${CONFIG_VARIABLE}, or ./{DEFAULT_CONFIG}",
+            help="The file to write.",
+        ),
+    ] = None,
+    scheme: Annotated[SchemeName, typer.Option(help="'paper' needs several times more text.")] = "layered",
+    policy: Annotated[Policy, typer.Option(help="Which requests are marked.")] = "default-on",
+    key_id: KeyIdOption = None,
+    secret_file: SecretFileOption = None,
+) -> None:
+    """Make a key config, and save the model's tokenizer beside it."""
+    from dipmark_vllm.keystore import NewKey, create_config
+
+    path = config_path(config or os.environ.get(CONFIG_VARIABLE) or DEFAULT_CONFIG)
+    made = create_config(path, tokenizer, NewKey(key_id, scheme, secret_file), policy)
+    print(f"Wrote {path} with key {made.active[0]}, and its tokenizer under {made.folder / 'tokenizers'}.")
+    print("Back them up, and keep the secret private: it can forge marks as well as detect them.")
+    print(f"\n  export {CONFIG_VARIABLE}={shlex.quote(str(path.absolute()))}")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(keygen)

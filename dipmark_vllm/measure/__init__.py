@@ -1,0 +1,1 @@
+"""Clients of a running server: load test, canary and capacity."""
