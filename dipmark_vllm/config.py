@@ -31,6 +31,7 @@ Policy = Literal["default-on", "default-off", "always", "required"]
 KeyId = Annotated[str, Field(pattern=KEY_ID_PATTERN)]
 
 _SECRET = re.compile(r"[0-9a-fA-F]{32}")
+_LIKE_A_SECRET = re.compile(r"[0-9a-fA-F]{12,}")  # a typo may have cut it
 
 
 class _Table(BaseModel):
@@ -59,7 +60,11 @@ class Key(_Table):
         if "secret" in table:
             raise ValueError("give secret or secret_file, not both")
         folder = info.context["folder"] if info.context else Path()
-        return {**table, "secret": _read(folder / table["secret_file"], "secret_file").strip()}
+        file = folder / os.path.expanduser(table["secret_file"])
+        secret = _read(file, "secret_file").strip()
+        if not _SECRET.fullmatch(secret):
+            raise ValueError(f"secret_file {file} must hold 32 hexadecimal digits and nothing else")
+        return {**table, "secret": secret}
 
     @field_validator("secret")
     @classmethod
@@ -97,11 +102,16 @@ class KeyConfig(_Table):
 
     @model_validator(mode="after")
     def _active_keys_can_mark(self) -> Self:
+        by_tokenizer: dict[str, str] = {}
         for key_id in self.active:
             if key_id not in self.keys:
                 raise ValueError(f"active: there is no [keys.{key_id}] table")
-            if self.keys[key_id].retired:
+            key = self.keys[key_id]
+            if key.retired:
                 raise ValueError(f"active: key {key_id} is retired, so it cannot mark new text")
+            rival = by_tokenizer.setdefault(key.tokenizer_fingerprint or key.tokenizer, key_id)
+            if rival != key_id:
+                raise ValueError(f"active: keys {rival} and {key_id} have the same tokenizer; choose one")
         return self
 
     @property
@@ -128,7 +138,7 @@ class KeyConfig(_Table):
         folder = cls.folder_of(path)
         try:
             config = cls.model_validate(tomllib.loads(text), context={"folder": folder})
-        except tomllib.TOMLDecodeError as error:
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
             problems = f"not valid TOML: {error}"
         except ValidationError as error:
             problems = "; ".join(_describe(problem["loc"], problem["msg"]) for problem in error.errors())
@@ -136,7 +146,7 @@ class KeyConfig(_Table):
             config._folder = folder
             return config
         # Raised out here because both exceptions hold the text. A secret may also sit in the wrong field.
-        raise ConfigError(f"{path}: {_SECRET.sub('<hidden>', problems)}")
+        raise ConfigError(f"{path}: {_LIKE_A_SECRET.sub('<hidden>', problems)}")
 
 
 def config_path(path: str | os.PathLike[str] | None = None) -> Path:
@@ -169,4 +179,6 @@ def _read(path: Path, what: str, if_missing: str | None = None) -> str:
 
 def _describe(location: tuple[int | str, ...], message: str) -> str:
     message = message.removeprefix("Value error, ").replace("Extra inputs are not permitted", "unknown field")
+    if message == "unknown field" and location[-1] in KeyConfig.model_fields:
+        message = "belongs above the first [keys.ID] table"
     return f"{'.'.join(map(str, location))}: {message}" if location else message

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
+from tomlkit.items import InlineTable
 
 from dipmark_vllm.config import KEY_ID_PATTERN, Key, KeyConfig, Policy, read_config_text
 from dipmark_vllm.errors import ConfigError
@@ -54,7 +55,7 @@ def create_config(
     with locked(file):
         _refuse_overwriting(file)
         draft = _Draft(file, f'{_HEADER}policy = "{policy}"\n')
-        draft.set_active([draft.add(key or NewKey(), copy.save(draft.folder), follows=None)])
+        draft.activate(draft.add(key or NewKey(), copy.save(draft.folder), follows=None), replaces=None)
         return draft.commit()
 
 
@@ -70,7 +71,6 @@ def add_keys(
             raise ConfigError("No key is active, so name the model with --tokenizer.")
         if not copy and len(active) > 1 and (key.key_id or key.secret_file):
             raise ConfigError("Several keys are active, so --id and --secret-file need --tokenizer.")
-        added = {}
         for digest in [copy.fingerprint] if copy else active:
             # A new model's key follows the settings of a model that is served already.
             follows = config.keys[active.get(digest) or [*config.keys, *config.active][-1]]
@@ -78,10 +78,10 @@ def add_keys(
                 fields = (copy or _TokenizerCopy.of(follows.tokenizer, config.folder)).save(config.folder)
             else:
                 fields = follows.model_dump(include={"tokenizer", "tokenizer_fingerprint"})
-            added[digest] = draft.add(key, fields, follows)
-        if activate:
-            draft.set_active(list((active | added).values()))
-    return list(added.values())
+            key_id = draft.add(key, fields, follows)
+            if activate:
+                draft.activate(key_id, replaces=active.get(digest))
+    return draft.added
 
 
 def activate_key(path: Path, key_id: str) -> None:
@@ -91,21 +91,19 @@ def activate_key(path: Path, key_id: str) -> None:
         if config.keys[key_id].retired:
             raise ConfigError(f"Key {key_id} is retired, so it cannot mark new text.")
         digest = _fingerprints(config, [key_id])[key_id]
-        draft.set_active(list((_active_by_tokenizer(config) | {digest: key_id}).values()))
+        draft.activate(key_id, replaces=_active_by_tokenizer(config).get(digest))
 
 
 def retire_key(path: Path, key_id: str, *, force: bool = False) -> None:
     """Leave `key_id` able to detect only. An active key needs `force`."""
     with _editing(path) as (config, draft):
         _require_key(config, key_id)
-        if key_id in config.active:
-            if not force:
-                raise ConfigError(
-                    f"Key {key_id} is active, and its model cannot be served without a key. "
-                    "Run `dipmark keys rotate` first, or pass --force if that model is no longer served."
-                )
-            draft.set_active([other for other in config.active if other != key_id])
-        draft.document["keys"][key_id]["retired"] = True
+        if key_id in config.active and not force:
+            raise ConfigError(
+                f"Key {key_id} is active, and its model cannot be served without a key. "
+                "Run `dipmark keys rotate` first, or pass --force if that model is no longer served."
+            )
+        draft.retire(key_id)
 
 
 @dataclass(frozen=True)
@@ -141,24 +139,37 @@ class _Draft:
         self.added: list[str] = []
 
     def add(self, key: NewKey, tokenizer_fields: dict[str, str], follows: Key | None) -> str:
-        tables = self.document.setdefault("keys", tomlkit.table(is_super_table=True))
+        tables = self.document.get("keys", {})
         key_id = key.key_id or next(key_id for key_id in _dated_ids() if key_id not in tables)
         if key_id in tables:
             raise ConfigError(f"There is already a key {key_id}, and a key is never overwritten.")
         template = follows or Watermark
         scheme = key.scheme or template.scheme
         settings = {name: getattr(template, name) for name in _SETTINGS[scheme]}
-        tables[key_id] = {
-            **self._secret(key, key_id, follows),
-            "scheme": scheme,
-            **settings,
-            **tokenizer_fields,
-        }
+        fields = {**self._secret(key, key_id, follows), "scheme": scheme, **settings, **tokenizer_fields}
+        if isinstance(tables, InlineTable):
+            tables[key_id] = fields
+        else:  # as text, because tomlkit would put a new table in the middle of dotted keys
+            table = tomlkit.dumps({"keys": {key_id: fields}})
+            self.document = tomlkit.parse(f"{tomlkit.dumps(self.document).rstrip()}\n\n{table}")
         self.added.append(key_id)
         return key_id
 
-    def set_active(self, key_ids: list[str]) -> None:
-        self.document["active"] = key_ids[0] if len(key_ids) == 1 else key_ids
+    def activate(self, key_id: str, replaces: str | None) -> None:
+        listed = self.document["active"]
+        if isinstance(listed, str) or not listed:
+            self.document["active"] = [listed, key_id] if listed and not replaces else key_id
+        elif replaces:  # in place, as each item may have a comment
+            listed[listed.index(replaces)] = key_id
+        else:
+            listed.append(key_id)
+
+    def retire(self, key_id: str) -> None:
+        if self.document["active"] == key_id:
+            self.document["active"] = []
+        elif isinstance(self.document["active"], list) and key_id in self.document["active"]:
+            self.document["active"].remove(key_id)
+        self.document["keys"][key_id]["retired"] = True
 
     def commit(self) -> KeyConfig:
         text = tomlkit.dumps(self.document)
@@ -174,7 +185,8 @@ class _Draft:
 
     def _secret(self, key: NewKey, key_id: str, follows: Key | None) -> dict[str, str]:
         # A config that keeps its secrets outside may well be public, so it must not gain one.
-        sibling = self.folder / follows.secret_file if follows and follows.secret_file else None
+        named = follows and follows.secret_file
+        sibling = self.folder / os.path.expanduser(named) if named else None
         file = key.secret_file or (sibling and sibling.with_name(f"{key_id}.secret"))
         if not file:
             return {"secret": secrets.token_hex(16)}
