@@ -1,0 +1,1 @@
+"""Generators other than vLLM. Their text is detected with the same key config."""
