@@ -1,0 +1,113 @@
+"""`dipmark capacity`: how much text a server's mark needs."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dipmark_vllm.cli.options import ConfigOption
+from dipmark_vllm.config import CONFIG_VARIABLE
+from dipmark_vllm.errors import DipmarkError
+
+TEMPERATURES = [0.4, 0.7, 1.0]
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def capacity(
+    url: Annotated[str, typer.Argument(metavar="URL", help="A server that marks, or a saved run (.json).")],
+    prompts: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            show_default="36 built in",
+            help="JSON lines with prompt, and language or group; or .txt.",
+        ),
+    ] = None,
+    config: ConfigOption = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", show_default="the first", help="The served model.")
+    ] = None,
+    temperature: Annotated[
+        list[float] | None,
+        typer.Option("--temperature", "-t", show_default="0.4, 0.7 and 1", help="May be repeated."),
+    ] = None,
+    top_p: Annotated[float, typer.Option(help="As your requests set it.")] = 1.0,
+    top_k: Annotated[int, typer.Option(min=0, help="As your requests set it; 0 is off.")] = 0,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest reply, reasoning included.")] = 512,
+    samples: Annotated[int, typer.Option(min=1, max=1000, help="Replies to each prompt.")] = 1,
+    concurrency: Annotated[int, typer.Option(min=1, max=100, help="Requests at a time.")] = 16,
+    compare: Annotated[Path | None, typer.Option(metavar="FILE", help="A saved run to compare with.")] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the run as JSON.")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it as .png, .svg or .pdf.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
+) -> None:
+    """Measure how many tokens and words of a server's replies it takes to detect the mark."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from dipmark_vllm.measure.capacity.collect import Plan, measure
+    from dipmark_vllm.measure.capacity.prompts import BUILT_IN, read_prompts
+    from dipmark_vllm.measure.capacity.run import Run
+    from dipmark_vllm.measure.capacity.table import render
+    from dipmark_vllm.measure.client import Client
+
+    temperatures = temperature or TEMPERATURES
+    if not all(0 < each < float("inf") for each in temperatures):
+        raise DipmarkError("--temperature must be above 0: greedy text carries no mark.")
+    if not 0 < top_p <= 1:
+        raise DipmarkError("--top-p must be above 0, and at most 1.")
+    _check_destinations(output, plot, inputs=[prompts, compare, config or os.environ.get(CONFIG_VARIABLE)])
+    before = Run.load(compare) if compare else None
+    if url.lower().endswith(".json"):
+        run = Run.load(Path(url))
+    else:
+        plan = Plan(
+            read_prompts(prompts or BUILT_IN), temperatures, top_p, top_k, max_tokens, samples, concurrency
+        )
+        progress = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+        with Client(url, model, timeout=3600) as client, progress:
+            task = progress.add_task(f"{len(plan.requests)} replies", total=len(plan.requests))
+            run = measure(client, config, plan, lambda: progress.advance(task))
+    run.compare_with(before)
+    if as_json:
+        print(run.model_dump_json())
+    else:
+        Console(highlight=False).print(*render(run, before), sep="\n")
+    if output:
+        with _writing(output):
+            output.write_text(run.model_dump_json(), encoding="utf-8")
+    if plot:
+        from dipmark_vllm.measure.capacity.plot import plot as draw
+
+        with _writing(plot):
+            draw(plot, run, before)
+
+
+def _check_destinations(output: Path | None, plot: Path | None, inputs: list[Path | str | None]) -> None:
+    """A run takes minutes, so whatever would lose its result is refused before it starts."""
+    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise DipmarkError(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}.")
+    if plot and not find_spec("matplotlib"):
+        raise DipmarkError("--plot needs Matplotlib: install dipmark-vllm with the extra `plots`.")
+    for path in filter(None, (output, plot)):
+        if path.resolve() in {Path(each).resolve() for each in inputs if each}:
+            raise DipmarkError(f"Writing {path} would overwrite one of this run's inputs.")
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise DipmarkError(f"Cannot write {path}: it is a folder, or its folder is missing or read-only.")
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DipmarkError(f"Cannot write {path}: {error.strerror}") from None
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(capacity)

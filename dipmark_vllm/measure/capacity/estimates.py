@@ -1,0 +1,155 @@
+"""Figures and their intervals, from resampling whole prompts with all of their replies.
+
+An interval is a 95% prediction for another run of as many prompts, so it has to cover the noise of
+both runs. Resamples of half the size have that spread.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from dipmark_vllm.measure.capacity.observation import LENGTHS, Observation
+
+Floats = NDArray[np.float64]
+Unit = Literal["tokens", "words"]
+
+UNITS: tuple[Unit, ...] = ("tokens", "words")
+LEVELS = (50, 95)  # percent detected
+FEWEST_PROMPTS = 5  # below this, a length has no rate and a figure has no interval
+_RESAMPLES = 1000
+_Z = 1.96
+
+
+class Estimate(BaseModel):
+    """None is a value that this run cannot give, such as a length beyond that of its replies."""
+
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+
+
+class Rate(BaseModel):
+    """The share detected among the replies that reach `length`, cut to it."""
+
+    length: int
+    replies: int
+    value: float
+    low: float
+    high: float
+
+
+def estimate(replies: Sequence[Observation]) -> tuple[dict[str, Estimate], dict[Unit, list[Rate]]]:
+    """The named figures, and the detection rate by length."""
+    prompts = len({reply.prompt for reply in replies})
+    weights = _weights(replies, max(prompts // 2, 1))
+    figures = {name: _interval(draws, prompts) for name, draws in _ratios(replies, weights).items()}
+    share = figures["replies_detected"]
+    if share.value is not None and share.low is not None and share.high is not None:
+        share.low, share.high = _widened(share.value, share.low, share.high, prompts)
+    curves = {unit: _curve(replies, unit, weights) for unit in UNITS}
+    for unit, curve in curves.items():
+        band = np.array([[rate.value, rate.high, rate.low] for rate in curve]).reshape(-1, 3).T
+        for level in LEVELS:
+            value, low, high = map(_finite, _crossing(band, level / 100))
+            figures[f"{unit}_for_{level}"] = Estimate(value=value, low=low, high=high)
+    return figures, curves
+
+
+def ratios(before: Sequence[Observation], after: Sequence[Observation]) -> dict[str, Estimate]:
+    """Each figure after a change, over the same figure before it, with a 95% confidence interval."""
+    runs = []
+    for seed, replies in enumerate((before, after)):
+        weights = _weights(replies, len({reply.prompt for reply in replies}), seed)
+        draws = _ratios(replies, weights)
+        for unit in UNITS:
+            rates, _ = _rates(replies, unit, weights)
+            draws |= {f"{unit}_for_{level}": _crossing(rates, level / 100) for level in LEVELS}
+        runs.append(draws)
+    prompts = min(len({reply.prompt for reply in replies}) for replies in (before, after))
+    with np.errstate(all="ignore"):
+        return {name: _interval(runs[1][name] / runs[0][name], prompts) for name in runs[0]}
+
+
+def _weights(replies: Sequence[Observation], size: int, seed: int = 0) -> Floats:
+    """[1 + resamples, replies]: how often each reply is drawn. The first row is the run itself."""
+    prompts, prompt_of = np.unique([reply.prompt for reply in replies], return_inverse=True)
+    counts = np.random.default_rng(seed).multinomial(
+        size, np.full(len(prompts), 1 / len(prompts)), _RESAMPLES
+    )
+    return np.vstack([np.ones(len(replies)), counts[:, prompt_of]])
+
+
+def _ratios(replies: Sequence[Observation], weights: Floats) -> dict[str, Floats]:
+    def total(name: str) -> Floats:
+        return weights @ np.array([getattr(reply, name) for reply in replies], float)
+
+    count, signal = weights.sum(1), total("signal")
+    with np.errstate(all="ignore"):
+        return {
+            "tokens_per_reply": total("tokens") / count,
+            "words_per_reply": total("words") / count,
+            "entropy_per_token": total("entropy") / total("tokens"),
+            "entropy_per_word": total("entropy") / total("words"),
+            "repeated_texture_keys": total("repeated") / total("keyed"),
+            "retokenising_loss": np.where(signal > 0, 1 - total("text_signal") / signal, np.nan),
+            "replies_detected": total("detected") / count,
+        }
+
+
+def _rates(replies: Sequence[Observation], unit: Unit, weights: Floats) -> tuple[Floats, list[list[int]]]:
+    """[resamples, lengths] for the lengths that enough prompts reach, and those replies' prompts."""
+    verdicts = [getattr(reply, f"detected_by_{unit}") for reply in replies]
+    columns, prompts = [], []
+    for index in range(len(LENGTHS)):
+        reaching = [row for row, found in enumerate(verdicts) if len(found) > index]
+        if len({replies[row].prompt for row in reaching}) < FEWEST_PROMPTS:
+            break
+        drawn = weights[:, reaching]
+        with np.errstate(invalid="ignore"):
+            columns.append(drawn @ [verdicts[row][index] for row in reaching] / drawn.sum(1))
+        prompts.append([replies[row].prompt for row in reaching])
+    return np.array(columns).reshape(-1, len(weights)).T, prompts
+
+
+def _curve(replies: Sequence[Observation], unit: Unit, weights: Floats) -> list[Rate]:
+    rates, reaching = _rates(replies, unit, weights)
+    curve = []
+    for length, draws, prompts in zip(LENGTHS, rates.T, reaching, strict=False):
+        low, high = np.nanpercentile(draws[1:], [2.5, 97.5])
+        low, high = _widened(draws[0], low, high, len(set(prompts)))
+        curve.append(Rate(length=length, replies=len(prompts), value=draws[0], low=low, high=high))
+    return curve
+
+
+def _widened(share: float, low: float, high: float, prompts: int) -> tuple[float, float]:
+    """At least Wilson's interval, because resamples of all hits or all misses never vary."""
+    pull = _Z**2 / (prompts / 2)
+    spread = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    wilson = np.clip((share + pull / 2 + np.array([-spread, spread])) / (1 + pull), 0, 1)
+    return min(low, wilson[0]), max(high, wilson[1])
+
+
+def _crossing(rates: Floats, level: float) -> Floats:
+    """For each row, the length at which the rate first reaches `level`, or NaN. Never extrapolated."""
+    rates = np.nan_to_num(np.column_stack([np.zeros(len(rates)), rates]))
+    lengths, rows = np.array([0, *LENGTHS]), np.arange(len(rates))
+    at = (rates >= level).argmax(1)
+    below, above = rates[rows, at - 1], rates[rows, at]
+    with np.errstate(all="ignore"):
+        length = lengths[at - 1] + (lengths[at] - lengths[at - 1]) * (level - below) / (above - below)
+    return np.where(at > 0, length, np.nan)
+
+
+def _interval(draws: Floats, prompts: int) -> Estimate:
+    finite = draws[1:][np.isfinite(draws[1:])]
+    if prompts < FEWEST_PROMPTS or len(finite) < 0.975 * _RESAMPLES:
+        return Estimate(value=_finite(draws[0]))
+    low, high = np.percentile(finite, [2.5, 97.5])
+    return Estimate(value=_finite(draws[0]), low=low, high=high)
+
+
+def _finite(value: float) -> float | None:
+    return float(value) if np.isfinite(value) else None

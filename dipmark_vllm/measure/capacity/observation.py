@@ -1,0 +1,90 @@
+"""One reply reduced to counts. No text is kept, so a saved run can be shared."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
+from tokenizers import Tokenizer
+
+from dipmark_vllm.detect import Detector
+from dipmark_vllm.detect.detector import DetectorKey
+from dipmark_vllm.detect.evidence import Evidence
+
+# The lengths, in tokens and in words, at which a reply is cut and given to the detector.
+LENGTHS = tuple(base << power for power in range(14) for base in (4, 5, 6, 7))
+
+# Chinese and Japanese have no spaces, so each of their characters is a word, as in a word processor.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+_PIECE = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+
+
+class Observation(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    prompt: int  # replies to one prompt are resampled together
+    tokens: NonNegativeInt
+    words: NonNegativeInt
+    entropy: float  # nats
+    keyed: NonNegativeInt  # tokens that have a whole texture key
+    repeated: NonNegativeInt  # those whose texture key had occurred before
+    signal: float  # green outcomes beyond chance, in the generated ids
+    text_signal: float  # the same, once the text is tokenised again
+    detected: bool
+    detected_by_tokens: list[bool]  # at each of LENGTHS that the reply reaches
+    detected_by_words: list[bool]
+
+
+def word_ends(text: str) -> list[int]:
+    """Where each word ends. Punctuation that stands alone is not a word."""
+    return [piece.end() for piece in _PIECE.finditer(text) if any(map(str.isalnum, piece[0]))]
+
+
+def visible_span(tokenizer: Tokenizer, ids: list[int], text: str) -> slice | None:
+    """The last run of `ids` that spells `text`: the answer, without the reasoning before it."""
+
+    def spells(start: int, stop: int) -> bool:
+        return text.strip() in tokenizer.decode(ids[start:stop])
+
+    count = len(ids)
+    if not spells(0, count):
+        return None
+    start = bisect_left(range(count), True, key=lambda start: not spells(start, count)) - 1
+    return slice(start, bisect_left(range(count), True, start, key=lambda stop: spells(start, stop)))
+
+
+@dataclass(frozen=True)
+class Observer:
+    detector: Detector
+    key: DetectorKey
+
+    def observe(self, prompt: int, text: str, ids: Sequence[int], entropy: float) -> Observation:
+        """`ids` are the generated tokens that spell `text`, and `entropy` is their total."""
+        encoding, words = self.key.tokenizer.encode(text, add_special_tokens=False), word_ends(text)
+        mark = self.key.watermark
+        evidence = Evidence(mark, [np.array(each, np.uint32) for each in (ids, encoding.ids)], search=False)
+        signal, text_signal = evidence.green - evidence.trials * mark.green_chance
+        keyed = max(len(ids) - mark.window, 0)
+        return Observation(
+            prompt=prompt,
+            tokens=len(ids),
+            words=len(words),
+            entropy=round(entropy, 3),
+            keyed=keyed,
+            repeated=keyed - int(evidence.scored[0]),
+            signal=signal,
+            text_signal=text_signal,
+            detected=self._detected([text])[0],
+            detected_by_tokens=self._detected(_cuts(text, [end for _, end in encoding.offsets])),
+            detected_by_words=self._detected(_cuts(text, words)),
+        )
+
+    def _detected(self, texts: list[str]) -> list[bool]:
+        return [result.verdict == "watermarked" for result in self.detector.detect_many(texts)]
+
+
+def _cuts(text: str, ends: list[int]) -> list[str]:
+    return [text[: ends[length - 1]] for length in takewhile(lambda length: length <= len(ends), LENGTHS)]

@@ -1,0 +1,52 @@
+"""A finished run: what `--json` prints, and what `--compare` reads back."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.measure.capacity.estimates import Estimate, Rate, Unit, estimate, ratios
+from dipmark_vllm.measure.capacity.observation import Observation
+from dipmark_vllm.measure.capacity.prompts import read_text
+
+
+class Cell(BaseModel):
+    """One group of prompts at one temperature. Cells are never pooled: no deployment is their average."""
+
+    group: str
+    temperature: float
+    figures: dict[str, Estimate] = {}
+    detection: dict[Unit, list[Rate]] = {}
+    ratio_to_before: dict[str, Estimate] | None = None
+    replies: list[Observation] = Field(min_length=1)
+
+    def model_post_init(self, _: object) -> None:
+        self.figures, self.detection = estimate(self.replies)
+
+
+class Run(BaseModel):
+    format: Literal[1] = 1
+    model: str
+    scheme: str
+    threshold: float
+    top_p: float
+    top_k: int
+    max_tokens: int
+    left_out: dict[str, int] = {}  # how many replies, by cause
+    cells: list[Cell] = Field(min_length=1)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate_json(read_text(path))
+        except ValidationError:
+            raise DipmarkError(f"{path} is not a run saved by `dipmark capacity --output`.") from None
+
+    def cell(self, group: str, temperature: float) -> Cell | None:
+        return next((c for c in self.cells if (c.group, c.temperature) == (group, temperature)), None)
+
+    def compare_with(self, before: "Run | None") -> None:
+        for cell in self.cells:
+            earlier = before.cell(cell.group, cell.temperature) if before else None
+            cell.ratio_to_before = ratios(earlier.replies, cell.replies) if earlier else None

@@ -1,0 +1,85 @@
+"""A run as tables for a terminal, one a cell."""
+
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from dipmark_vllm.measure.capacity.estimates import LEVELS, UNITS, Estimate, Rate
+from dipmark_vllm.measure.capacity.run import Cell, Run
+
+_ROWS = {
+    "entropy_per_token": ("Entropy, nats a token", ".2f"),
+    "entropy_per_word": ("Entropy, nats a word", ".2f"),
+    "repeated_texture_keys": ("Repeated texture keys", ".1%"),
+    "retokenising_loss": ("Signal lost to re-tokenising", ".1%"),
+    "tokens_per_reply": ("Tokens a reply", ".0f"),
+    "words_per_reply": ("Words a reply", ".0f"),
+    "replies_detected": ("Whole replies detected", ".0%"),
+    **{f"{u}_for_{level}": (f"{u.title()} for {level}% detection", ".0f") for u in UNITS for level in LEVELS},
+}
+_SHOWN_CAUSES = 5
+
+
+def printable(label: str) -> str:
+    """Names come from files and servers, and must not steer a terminal."""
+    return "".join(character if character.isprintable() else "\ufffd" for character in label)
+
+
+def describe(run: Run) -> str:
+    top_k = f", top-k {run.top_k}" if run.top_k else ""
+    return printable(f"{run.model}, {run.scheme}, top-p {run.top_p:g}{top_k}, threshold {run.threshold:g}")
+
+
+def render(run: Run, before: Run | None = None) -> Iterator[RenderableType]:
+    if before:
+        yield Text(f"Before: {describe(before)}")
+    yield Text(f"{'Now:    ' if before else ''}{describe(run)}")
+    for cell in run.cells:
+        earlier = before.cell(cell.group, cell.temperature) if before else None
+        counts = f"{len(cell.replies)} replies" + (f", {len(earlier.replies)} before" if earlier else "")
+        counts += ", none before" if before and not earlier else ""
+        yield Text(f"\n{printable(cell.group)} at temperature {cell.temperature:g} ({counts})", "bold")
+        yield _table(cell, earlier)
+    yield Text(
+        "\nIn brackets: where another run of as many prompts should fall, 95 times in 100."
+        + ("\nThe ratio has a 95% confidence interval." if before else "")
+        + "\n'>' is beyond the replies' lengths: add prompts, or raise --max-tokens."
+    )
+    for cause, count in sorted(run.left_out.items(), key=lambda item: -item[1])[:_SHOWN_CAUSES]:
+        yield Text(f"Left out {count} of the replies: {printable(cause)}", "yellow")
+
+
+def _table(cell: Cell, earlier: Cell | None) -> Table:
+    cells = [earlier, cell] if earlier else [cell]
+    table = Table(box=box.SIMPLE_HEAD, show_header=bool(earlier), show_edge=False)
+    for heading in ("", "Before", "Now", "Now / before") if earlier else ("", ""):
+        table.add_column(heading)
+    for name, (label, style) in _ROWS.items():
+        row = [_figure(each.figures[name], style, _beyond(each, name)) for each in cells]
+        if cell.ratio_to_before:
+            row.append(_figure(cell.ratio_to_before[name], ".2f"))
+        table.add_row(label, *row)
+    for unit in UNITS:
+        for index, rate in enumerate(cell.detection[unit]):
+            if rate.length >= 32 and rate.length.bit_count() == 1:
+                rates = (each.detection[unit][index : index + 1] for each in cells)
+                table.add_row(
+                    f"Detected at {rate.length} {unit}", *(_figure(r[0], ".0%") if r else "" for r in rates)
+                )
+    return table
+
+
+def _beyond(cell: Cell, name: str) -> str | None:
+    curve = next((cell.detection[unit] for unit in UNITS if name.startswith(f"{unit}_for_")), None)
+    return f">{curve[-1].length}" if curve else None
+
+
+def _figure(figure: Estimate | Rate, style: str, beyond: str | None = None) -> str:
+    value, low, high = (
+        beyond or "n/a" if number is None else format(number, style)
+        for number in (figure.value, figure.low, figure.high)
+    )
+    return value if figure.low is None else f"{value} ({low} to {high})"
