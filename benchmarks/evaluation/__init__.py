@@ -1,0 +1,1 @@
+"""DiPmark against its peers on real generations. Run `python -m benchmarks.evaluation --help`."""

@@ -1,0 +1,39 @@
+"""Attacks that need no model. Each maps a reply to token ids, the same on every run."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+
+from benchmarks.evaluation.arms import VOCABULARY
+from benchmarks.evaluation.generate import Reply
+from benchmarks.evaluation.studies import SMALL, tokenizer_named
+
+Edit = Callable[[Reply], list[int]]
+
+
+def replace_tokens(share: float) -> Edit:
+    def edit(reply: Reply) -> list[int]:
+        rng, count = np.random.default_rng([reply.prompt, *reply.ids]), len(reply.ids)
+        return (
+            np.where(rng.random(count) < share, rng.integers(VOCABULARY, size=count), reply.ids)
+            .astype(int)
+            .tolist()
+        )
+
+    return edit
+
+
+def delete_words(share: float) -> Edit:
+    def edit(reply: Reply) -> list[int]:
+        rng, tokenizer = np.random.default_rng([reply.prompt, *reply.ids]), tokenizer_named(SMALL)
+        text = re.sub(
+            r" ?\S+", lambda word: "" if rng.random() < share else word[0], tokenizer.decode(reply.ids)
+        )
+        return tokenizer.encode(text, add_special_tokens=False)
+
+    return edit
+
+
+def second_half(reply: Reply) -> list[int]:
+    return reply.ids[len(reply.ids) // 2 :]

@@ -1,0 +1,99 @@
+"""The evaluation's short cuts give what each library's own code gives."""
+
+import numpy as np
+import pytest
+
+from dipmark_vllm.detect.detector import Detector, DetectorKey
+from dipmark_vllm.tokenizer import load_tokenizer
+from tests.adapters.test_transformers import tiny_model
+from tests.support import MODEL
+
+torch = pytest.importorskip("torch")
+watermarking = pytest.importorskip("vllm.v1.watermarking")
+
+from benchmarks.evaluation.arms import ARMS, VOCABULARY, on_whole_vocabulary  # noqa: E402
+from benchmarks.evaluation.decoder import BLOCK, Decoder, load_model  # noqa: E402
+from benchmarks.evaluation.estimators import Scored, auc  # noqa: E402
+from benchmarks.evaluation.generate import Reply, Setting, generate  # noqa: E402
+from benchmarks.evaluation.studies import stored  # noqa: E402
+
+pytestmark = pytest.mark.slow
+
+LOOPING = np.random.default_rng(0).integers(2, 6, 120).tolist()
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """One model, under Transformers' attention and under ours."""
+    plain, folder = tiny_model(VOCABULARY), tmp_path_factory.mktemp("model")
+    plain.config.eos_token_id = 2
+    plain.save_pretrained(folder)
+    return plain, load_model(folder, torch.float32)
+
+
+@torch.inference_mode()
+def test_the_decoder_gives_the_models_logits_as_rows_leave(models):
+    texts = [[5, 6, 7, 8], [9], [5, 6, 7, 8]]
+    decoder = Decoder(models[1], texts)
+    for step in range(BLOCK + 2):
+        tokens = torch.tensor([10, 20, 30]) + step
+        decoder.advance(tokens, torch.tensor([step < 3, True, True]))
+        texts = [[*text, token] for text, token in zip(texts, tokens.tolist(), strict=True)]
+    assert decoder.rows.tolist() == [1, 2]
+    expected = torch.cat([models[0](torch.tensor([text])).logits[:, -1] for text in texts[1:]])
+    torch.testing.assert_close(decoder.logits, expected, atol=1e-4, rtol=0)
+
+
+def test_peers_mark_candidates_as_they_mark_the_whole_vocabulary():
+    torch.manual_seed(0)
+    ids, candidates = torch.randint(VOCABULARY, (2, 7)), torch.randperm(VOCABULARY)[:20].view(2, 10)
+    log_p = torch.randn(2, 10).log_softmax(-1)
+    synthid, whole = ARMS["synthid"].marker(1), on_whole_vocabulary(ARMS["synthid"].processor(1))
+    for length in (1, 2):
+        arguments = ids[:, :length], candidates, log_p
+        torch.testing.assert_close(synthid(*arguments).exp(), whole(*arguments).exp())
+    gumbel, own = ARMS["gumbel"].marker(1), watermarking.GumbelWatermarker(ARMS["gumbel"].key(1))
+    logits = torch.full((2, VOCABULARY), -torch.inf).scatter(1, candidates, log_p)
+    for length in (5, 6, 7):
+        chosen = candidates[gumbel(ids[:, :length], candidates, log_p) == 0]
+        assert torch.equal(chosen, own.sample(logits, ids[:, length - 4 : length]).token_ids)
+
+
+def test_summed_terms_give_each_detectors_own_p_value():
+    ours = Detector((DetectorKey("key", ARMS["layered"].watermark(1), load_tokenizer(MODEL)),))
+    expected = {
+        "layered": ours.detect(LOOPING).p_value,
+        "gumbel": watermarking.GumbelWatermarkDetector(ARMS["gumbel"].key(1)).detect(LOOPING).p_value,
+        "green": ARMS["green"].detector(1)(torch.tensor([LOOPING]), return_dict=True).p_value[0],
+    }
+    for arm, p_value in expected.items():
+        assert 10 ** Scored.of(arm, [Reply(arm, 1, 0, LOOPING)]).log10_p[0] == pytest.approx(p_value)
+
+
+def test_every_arm_is_found_by_its_own_detector_and_unmarked_text_is_not(models):
+    torch.manual_seed(0)
+    replies = [Reply(arm, 1, 0) for arm in ("unmarked", "layered", "gumbel", "paper", "synthid", "green")]
+    generate(models[1], replies, [[5, 6]] * len(replies), Setting(1.0), 60, may_end=False)
+    for arm in (reply.arm for reply in replies[1:]):
+        assert Scored.of(arm, replies).detected().all()
+        assert not Scored.of(arm, replies, lambda _: replies[0].ids).detected(1e-3).any()
+
+
+def test_tokens_to_detect_is_not_cut_short_by_short_replies(monkeypatch):
+    monkeypatch.setattr("benchmarks.evaluation.estimators.RESAMPLES", 5)
+    terms = [np.array([1.0, 1, 0, 1, 1, 0, 1, 1, 0, 1, 1, 0])] * 61  # two thirds are green
+    scored = Scored("paper", [Reply("paper", 0, prompt) for prompt in range(61)], terms)
+    divergence = 2 / 3 * np.log(4 / 3) + 1 / 3 * np.log(2 / 3)
+    assert scored.tokens_to_detect[0] == pytest.approx(np.log(1e4) / divergence, rel=0.06)
+    assert np.isnan(scored.tokens_to_detect_unchained()[0])
+
+
+def test_auc_counts_a_tie_as_half():
+    assert auc(np.array([1.0, 3]), np.array([1.0, 2]), [0, 1])[0] == 0.625
+
+
+def test_finished_work_is_not_done_again(tmp_path):
+    path = tmp_path / "study" / "0.json"
+    with pytest.raises(ZeroDivisionError):
+        stored(path, lambda: 1 / 0)
+    assert stored(path, lambda: [1]) == stored(path, lambda: [2]) == [1]
