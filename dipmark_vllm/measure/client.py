@@ -34,9 +34,14 @@ class Status:
     scheme: str
     key_fingerprint: str
 
+    def key_in(self, config: KeyConfig) -> str | None:
+        """The id under which `config` holds the server's key."""
+        same = (key_id for key_id, key in config.keys.items() if key.fingerprint == self.key_fingerprint)
+        return min(same, key=lambda key_id: key_id != self.key_id, default=None)
+
     def key_problem(self, config: KeyConfig) -> str | None:
         """Why a detector that holds `config` would miss this server's mark, if it would."""
-        if any(key.fingerprint == self.key_fingerprint for key in config.keys.values()):
+        if self.key_in(config):
             return None
         return (
             f"The server marks with key {self.key_id!r} (fingerprint {self.key_fingerprint!r}), "

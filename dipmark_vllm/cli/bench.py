@@ -1,0 +1,104 @@
+"""`dipmark bench`: the load test."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dipmark_vllm.cli.options import ConfigOption
+from dipmark_vllm.cli.outputs import check_destinations, writing
+from dipmark_vllm.errors import DipmarkError
+
+MAX_CONCURRENCY = 4096
+
+UrlArgument = Annotated[
+    str, typer.Argument(metavar="URL", help="The server. Its API key goes in VLLM_API_KEY.")
+]
+ModelOption = Annotated[
+    str | None, typer.Option(metavar="NAME", show_default="the first", help="The served model.")
+]
+
+
+def bench(
+    url: UrlArgument,
+    config: ConfigOption = None,
+    model: ModelOption = None,
+    concurrency: Annotated[str, typer.Option(metavar="N,N,...", help="Streams at once.")] = "1,8,64,256",
+    output_tokens: Annotated[int, typer.Option(min=8, max=32768, help="The length of every reply.")] = 128,
+    rounds: Annotated[int, typer.Option(min=1, max=100, help="Runs of each arm.")] = 4,
+    waves: Annotated[int, typer.Option(min=1, max=100, help="Requests a stream sends in a run.")] = 2,
+    temperature: Annotated[float, typer.Option(help="Above 0.")] = 1.0,
+    top_p: Annotated[float | None, typer.Option(show_default="the server's", help="1 is off.")] = None,
+    top_k: Annotated[int | None, typer.Option(min=0, show_default="the server's", help="0 is off.")] = None,
+    time_limit: Annotated[
+        int, typer.Option(min=1, max=86400, help="Seconds; then report what is done.")
+    ] = 900,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the results as JSON.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw them as .png, .svg or .pdf.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+) -> None:
+    """Load a server with the mark off, on and mixed, and compare. Exits 1 if an arm was wrong."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from dipmark_vllm.config import KeyConfig, config_path
+    from dipmark_vllm.detect import Detector
+    from dipmark_vllm.measure.bench.sweep import Plan, Step, run_sweep
+    from dipmark_vllm.measure.bench.table import table
+    from dipmark_vllm.measure.client import Client
+
+    if not 0 < temperature < float("inf") or top_k == 1:
+        raise DipmarkError("--temperature must be above 0, and --top-k not 1: greedy text carries no mark.")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise DipmarkError("--top-p must be above 0, and at most 1.")
+    given = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+    sampling = {name: value for name, value in given.items() if value is not None}
+    plan = Plan(_levels(concurrency), output_tokens, rounds, waves, time_limit, sampling)
+    check_destinations(output, plot, inputs=[config_path(config)])
+    detector = Detector.from_config(config, passage_search=False)
+
+    progress = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    task = progress.add_task("Starting", total=None)
+
+    def show(step: Step, done: int, total: int) -> None:
+        stage = step.round if step.round == "warm-up" else f"round {step.round}"
+        doing = f"Concurrency {step.concurrency}, {stage}, {step.arm}"
+        progress.update(task, description=doing, completed=done, total=total)
+        if progress.disable:
+            print(f"[{done + 1}/{total}] {doing}", file=sys.stderr)
+
+    with Client(url, model, timeout=min(time_limit, 60)) as client, progress:
+        report = run_sweep(client, KeyConfig.load(config), detector, plan, show)
+
+    results = json.dumps(asdict(report), indent=1)
+    if as_json:
+        print(results)
+    elif report.rows:
+        Console(highlight=False, width=None if sys.stdout.isatty() else 120).print(table(report))
+    for line in [*report.notes, *(f"FAILED  {failure}" for failure in report.failures)]:
+        print(line, file=sys.stderr)
+    if output and report.rows:
+        with writing(output):
+            output.write_text(results, encoding="utf-8")
+    if plot and report.rows:
+        from dipmark_vllm.measure.bench.plot import plot as draw
+
+        with writing(plot):
+            draw(report, plot)
+    raise typer.Exit(1 if report.failures else 0)
+
+
+def _levels(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not words or not all(word.isdecimal() and 1 <= float(word) <= MAX_CONCURRENCY for word in words):
+        raise DipmarkError(f"--concurrency takes numbers from 1 to {MAX_CONCURRENCY}, such as 1,8,64.")
+    return sorted(set(map(int, words)))
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(bench)

@@ -1,0 +1,155 @@
+"""From timed replies to figures, and to whether each arm was what it claimed to be."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, Literal
+
+import numpy as np
+
+from dipmark_vllm.config import Policy
+from dipmark_vllm.detect import Detector
+from dipmark_vllm.detect.batch import Batch
+from dipmark_vllm.measure.bench.process import Reply
+
+Arm = Literal["off", "on", "mix"]
+ARMS: tuple[Arm, ...] = ("off", "on", "mix")
+
+_POOLED_TOKENS = 200_000
+_ANY_TOKEN_ID = 2**32  # a model's vocabulary can be larger than its tokenizer's
+
+
+@dataclass(frozen=True)
+class Run:
+    concurrency: int
+    arm: Arm
+    round: int
+    seconds: float
+    marks: list[bool]  # whether each request asked for the mark
+    replies: list[Reply]
+
+    @property
+    def tokens_per_second(self) -> float:
+        return sum(len(reply.token_ids) for reply in self.replies) / self.seconds
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Over rounds."""
+
+    median: float
+    low: float
+    high: float
+    rounds: list[float]
+
+    @classmethod
+    def of(cls, rounds: list[float]) -> "Spread":
+        return cls(float(np.median(rounds)), min(rounds), max(rounds), rounds)
+
+
+@dataclass(frozen=True)
+class Percentiles:
+    """Over requests, in milliseconds."""
+
+    p50: float
+    p99: float
+
+    @classmethod
+    def of(cls, seconds: list[float]) -> "Percentiles":
+        return cls(*(1000 * np.percentile(seconds or [0], [50, 99])).tolist())
+
+
+@dataclass(frozen=True)
+class Detected:
+    replies: int
+    alone: int  # replies that detect by themselves
+    pooled_p_value: float  # of the replies as one text, since short ones say little each
+
+
+@dataclass(frozen=True)
+class Row:
+    concurrency: int
+    arm: Arm
+    tokens_per_second: Spread
+    ratio_to_off: Spread | None
+    first_token_ms: Percentiles
+    per_token_ms: Percentiles
+    requests: int
+    errors: int
+    marked: Detected | None
+    unmarked: Detected | None
+
+
+@dataclass
+class Report:
+    url: str
+    model: str
+    policy: Policy
+    plan: dict[str, Any]
+    rows: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+
+def summarise(report: Report, runs: list[Run], arms: int, detector: Detector) -> None:
+    """Fill in `report` from the rounds in which all `arms` ran."""
+    finished = Counter((run.concurrency, run.round) for run in runs)
+    cells: dict[tuple[int, Arm], list[Run]] = {}
+    for run in runs:
+        if finished[run.concurrency, run.round] == arms:
+            cells.setdefault((run.concurrency, run.arm), []).append(run)
+    if not cells and not report.failures:
+        report.failures.append("No round finished. Raise --time-limit, or lower --output-tokens.")
+    for (concurrency, arm), cell in cells.items():
+        row = _row(cell, cells.get((concurrency, "off")) if arm != "off" else None, detector)
+        report.rows.append(row)
+        problems = _problems(row, cell, detector.threshold)
+        report.failures += (f"Concurrency {concurrency}, arm {arm}: {problem}" for problem in problems)
+
+
+def _row(runs: list[Run], off: list[Run] | None, detector: Detector) -> Row:
+    sent = [pair for run in runs for pair in zip(run.marks, run.replies, strict=True)]
+    served = [(marked, reply) for marked, reply in sent if not reply.error]
+    ratios = [
+        run.tokens_per_second / unmarked.tokens_per_second
+        for run, unmarked in zip(runs, off or [], strict=False)
+        if unmarked.tokens_per_second
+    ]
+    per_token = [
+        (reply.seconds - reply.first_token_seconds) / (len(reply.token_ids) - 1)
+        for _, reply in served
+        if len(reply.token_ids) > 1
+    ]
+    return Row(
+        runs[0].concurrency,
+        runs[0].arm,
+        Spread.of([run.tokens_per_second for run in runs]),
+        Spread.of(ratios) if ratios else None,
+        Percentiles.of([reply.first_token_seconds for _, reply in served]),
+        Percentiles.of(per_token),
+        requests=len(sent),
+        errors=len(sent) - len(served),
+        marked=_detected([reply.token_ids for marked, reply in served if marked], detector),
+        unmarked=_detected([reply.token_ids for marked, reply in served if not marked], detector),
+    )
+
+
+def _detected(replies: list[list[int]], detector: Detector) -> Detected | None:
+    if not replies:
+        return None
+    pooled = list(chain.from_iterable(replies))[:_POOLED_TOKENS]
+    *alone, together = detector.p_values(Batch([*replies, pooled], _ANY_TOKEN_ID)).tolist()
+    return Detected(len(replies), sum(p <= detector.threshold for p in alone), together)
+
+
+def _problems(row: Row, runs: list[Run], threshold: float) -> list[str]:
+    problems = []
+    if row.errors:
+        first = next(reply.error for run in runs for reply in run.replies if reply.error)
+        problems.append(f"{row.errors} of {row.requests} requests failed, the first with {first!r}.")
+    if row.marked and not row.marked.pooled_p_value <= threshold:
+        problems.append(f"the marked replies show no mark (p = {row.marked.pooled_p_value:.2g}).")
+    # A sweep makes this test many times, and each is a chance of a false alarm.
+    if row.unmarked and row.unmarked.pooled_p_value <= threshold / 100:
+        problems.append(f"the replies that opted out show the mark (p = {row.unmarked.pooled_p_value:.2g}).")
+    return problems

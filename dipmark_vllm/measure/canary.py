@@ -1,0 +1,125 @@
+"""The canary: does a server's visible text carry the mark, and does it follow its policy?"""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dipmark_vllm.config import KeyConfig, Policy
+from dipmark_vllm.detect import Detector
+from dipmark_vllm.measure.client import Client, ServerError, Status, visible_text
+
+Outcome = Literal["marked", "unmarked", "refused"]
+
+# What a request's `watermarking` field should lead to. None leaves the field out.
+EXPECTED: dict[Policy, dict[bool | None, Outcome]] = {
+    "default-on": {None: "marked", False: "unmarked"},
+    "default-off": {True: "marked", None: "unmarked", False: "unmarked"},
+    "always": {None: "marked", False: "marked"},
+    "required": {None: "marked", False: "refused"},
+}
+REASONING_TOKENS = 4096
+# Every reply must lean this far, or one broken replica could hide behind the others' replies.
+LEAST_TRACE = 0.01
+
+_REQUESTS = {None: "plain request", True: "opt-in", False: "opt-out"}
+_SUBJECTS = ("a lighthouse keeper", "a night porter", "a retired astronomer", "a ferry pilot", "a beekeeper")
+_PROMPT_TOKENS = 128  # ample, with any chat template
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Canary:
+    client: Client
+    config: KeyConfig
+    detector: Detector
+    replies: int = 3
+    max_tokens: int | None = None
+    temperature: float | None = None  # None takes the server's, as most clients do
+    seed: int | None = None
+    chat: bool = True
+
+    def findings(self) -> Iterator[Finding]:
+        _ = self.client.model  # a wrong URL, model or API key is bad input, not a finding
+        if status := self.client.status():
+            yield self._key_finding(status)
+            differs = f", but the config says {self.config.policy}" * (status.policy != self.config.policy)
+            yield Finding("policy", not differs, f"{status.policy!r}{differs}")
+        for asked, expected in EXPECTED[self.config.policy].items():
+            yield Finding(_REQUESTS[asked], *self._judge(asked, expected))
+
+    def _key_finding(self, status: Status) -> Finding:
+        key_id = status.key_in(self.config)
+        if key_id is None:
+            return Finding("key", False, str(status.key_problem(self.config)))
+        retired = self.config.keys[key_id].retired
+        state = "retired" if retired else "active" if key_id in self.config.active else "on standby"
+        return Finding(
+            "key", not retired, f"{key_id}, fingerprint {status.key_fingerprint}, {state} in the config"
+        )
+
+    def _judge(self, asked: bool | None, expected: Outcome) -> tuple[bool, str]:
+        try:
+            with ThreadPoolExecutor(self.replies) as pool:
+                texts = list(pool.map(lambda number: self._reply(number, asked), range(self.replies)))
+        except ServerError as error:
+            if expected == "refused" and error.status == 400:
+                return True, "refused"
+            return False, str(error)
+        if expected == "refused":
+            return False, "served, but the policy says to refuse it"
+        return judge_texts(self.detector, texts, expected)
+
+    def _reply(self, number: int, asked: bool | None) -> str:
+        prompt = (
+            f"Write a short story about {_SUBJECTS[number % len(_SUBJECTS)]} who finds something strange."
+        )
+        seed = None if self.seed is None else self.seed + number
+        given = {"watermarking": asked, "temperature": self.temperature, "seed": seed}
+        fields = {name: value for name, value in given.items() if value is not None}
+        weak = any(self.config.keys[key_id].scheme == "paper" for key_id in self.config.active)
+        length = self.max_tokens or (1024 if weak else 256)
+        choice = self._ask(prompt, length, fields)
+        if choice.get("finish_reason") == "length" and _has_reasoning(choice):
+            choice = self._ask(prompt, length + REASONING_TOKENS, fields)
+        return visible_text(choice)
+
+    def _ask(self, prompt: str, tokens: int, fields: dict[str, Any]) -> dict[str, Any]:
+        if context := self.client.model_card.get("max_model_len"):
+            tokens = min(tokens, max(context - _PROMPT_TOKENS, context // 2))
+        if self.chat:
+            return self.client.chat(prompt, max_tokens=tokens, **fields)
+        return self.client.complete(f"{prompt}\n\nOne morning,", max_tokens=tokens, **fields)
+
+
+def judge_texts(detector: Detector, texts: list[str], expected: Outcome) -> tuple[bool, str]:
+    """Whether `texts` are all marked or all unmarked, as `expected`, and the evidence."""
+    *alone, together = detector.detect_many([*texts, "\n\n".join(texts)])
+    evidence = f"{together.scored_tokens} tokens, log10 p = {together.log10_p:.1f}"
+    if together.verdict == "too_short":
+        return False, f"too little visible text to judge ({evidence}); raise --max-tokens"
+    found = [each for each in [together, *alone] if each.verdict == "watermarked"]
+    if expected == "unmarked":
+        # A canary runs all day, so a false alarm must be far rarer than the detector's own.
+        if any(each.p_value <= detector.threshold / 100 for each in found):
+            return False, f"marked, but the policy says unmarked ({evidence})"
+        return True, f"unmarked ({evidence})"
+    if together.verdict != "watermarked":
+        return False, f"no mark found ({evidence}): it is off, or sampling is too near greedy to carry it"
+    if blank := sum(each.verdict == "not_detected" and each.p_value > LEAST_TRACE for each in alone):
+        return False, f"no mark found in {blank} of {len(alone)} replies: check each replica"
+    if retired := [each.key_id for each in found if each.key_retired]:
+        return False, f"marked with key {retired[0]}, which is retired ({evidence})"
+    return True, f"marked with key {together.key_id} ({evidence})"
+
+
+def _has_reasoning(choice: dict[str, Any]) -> bool:
+    message = choice.get("message", {})
+    inline = visible_text(choice) != (message.get("content") or choice.get("text") or "")
+    return inline or bool(message.get("reasoning") or message.get("reasoning_content"))
