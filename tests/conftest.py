@@ -1,3 +1,6 @@
+import os
+import shutil
+
 import pytest
 from hypothesis import settings
 
@@ -5,6 +8,15 @@ from tests.support import write_config
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+HAS_GPU = shutil.which("nvidia-smi") is not None and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(autouse=True)
@@ -15,3 +27,11 @@ def no_ambient_config(monkeypatch):
 @pytest.fixture
 def config_file(tmp_path):
     return write_config(tmp_path / "dipmark.toml")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    from tests.server import serving
+
+    with serving(write_config(tmp_path_factory.mktemp("server") / "dipmark.toml")) as running:
+        yield running

@@ -1,0 +1,100 @@
+"""Where top-k or top-p cuts a row, found by narrowing a bracket of logits over a shortlist of chunks.
+
+A `row` here is the tuple (logits, shortlist, shortlist length, peak, scale).
+"""
+
+import triton
+import triton.language as tl
+
+from dipmark_vllm.kernels.summary import NO_LOGIT, load_chunks, mass_of
+
+_UNBOUNDED = tl.constexpr(float("inf"))
+ALL_TIES = tl.constexpr(1 << 30)
+
+
+@triton.jit
+def load_tile(
+    row: tl.tuple, first: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> tl.tuple:
+    logits, shortlist, length, _, _ = row
+    at = first + tl.arange(0, TILE)
+    chunks = tl.load(shortlist + at, mask=at < length, other=0)
+    return chunks, at < length, load_chunks(logits, chunks, at < length, VOCAB, WIDTH)
+
+
+@triton.jit
+def _pivot(low: tl.tensor, high: tl.tensor, SHARE: tl.constexpr) -> tl.tensor:
+    pivot = low + (high - low) * SHARE
+    return tl.where(pivot > low, pivot, high)  # neighbouring floats have nothing between them
+
+
+@triton.jit
+def _narrow(bracket: tl.tuple, pivot: tl.tensor, weights: tl.tensor, budget: tl.tensor) -> tl.tuple:
+    low, ceiling, above = bracket
+    weight = tl.sum(weights)
+    short = (weight < budget) & (pivot > low)
+    lowers = short & (pivot < ceiling)
+    low = tl.where(short, low, tl.maximum(low, pivot))
+    return low, tl.where(lowers, pivot, ceiling), tl.where(lowers, weight, above)
+
+
+@triton.jit
+def find_cut(
+    row: tl.tuple,
+    low: tl.tensor,
+    budget: tl.tensor,
+    scale: tl.tensor,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """The logit, from `low` up, at which the tokens' weight reaches `budget`, and how many ties that takes.
+
+    Weight is mass at `scale`, so a scale of 0 counts tokens. A budget out of reach keeps every token.
+    """
+    _, _, length, peak, _ = row
+    high = peak
+    # The cut is in [low, ceiling), and `above` is the weight from `ceiling` up.
+    ceiling, above = tl.full((), _UNBOUNDED, tl.float32), tl.zeros((), tl.float32)
+    while low < high:
+        pivot1, pivot2 = _pivot(low, high, 0.2), _pivot(low, high, 0.4)
+        pivot3, pivot4 = _pivot(low, high, 0.6), _pivot(low, high, 0.8)
+        zeros = tl.zeros((TILE, WIDTH), tl.float32)
+        from1, from2, from3, from4 = zeros, zeros, zeros, zeros
+        least, most = zeros + _UNBOUNDED, zeros + NO_LOGIT
+        for first in range(0, length, TILE):
+            x = load_tile(row, first, VOCAB, WIDTH, TILE)[2]
+            weight = mass_of(x, peak, scale)
+            from1 = tl.where(x >= pivot1, from1 + weight, from1)
+            from2 = tl.where(x >= pivot2, from2 + weight, from2)
+            from3 = tl.where(x >= pivot3, from3 + weight, from3)
+            from4 = tl.where(x >= pivot4, from4 + weight, from4)
+            least = tl.where(x >= low, tl.minimum(least, x), least)
+            most = tl.where(x < ceiling, tl.maximum(most, x), most)
+        # Moving the ends onto real logits ends the search as soon as one value is left.
+        bracket = _narrow((tl.min(least), ceiling, above), pivot1, from1, budget)
+        bracket = _narrow(bracket, pivot2, from2, budget)
+        bracket = _narrow(bracket, pivot3, from3, budget)
+        low, ceiling, above = _narrow(bracket, pivot4, from4, budget)
+        high = tl.minimum(tl.max(most), ceiling)
+    ties = tl.ceil(tl.div_rn(budget - above, mass_of(low, peak, scale)))
+    return low, tl.minimum(tl.maximum(ties, 1.0), ALL_TIES).to(tl.int32)
+
+
+@triton.jit
+def mass_within(
+    row: tl.tuple,
+    level: tl.tensor,
+    ties: tl.tensor,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """The mass of the tokens that a cut keeps."""
+    _, _, length, peak, scale = row
+    mass, tied = tl.zeros((TILE, WIDTH), tl.float32), tl.zeros((TILE, WIDTH), tl.int32)
+    for first in range(0, length, TILE):
+        x = load_tile(row, first, VOCAB, WIDTH, TILE)[2]
+        mass += tl.where(x > level, mass_of(x, peak, scale), 0.0)
+        tied += (x == level).to(tl.int32)
+    return tl.sum(mass) + tl.minimum(tl.sum(tied), ties) * mass_of(level, peak, scale)

@@ -1,0 +1,113 @@
+"""The reweights of `scheme/reweight.py` over a row's particles, and the draw."""
+
+import triton
+import triton.language as tl
+
+from dipmark_vllm.kernels.records import (
+    ADMISSION,
+    ALPHA,
+    EXACT,
+    LAYERS,
+    MAX_WINDOW,
+    PARTICLE_COUNT,
+    PARTICLES,
+    PLAN_FIELDS,
+    real_field,
+    row_request,
+)
+from dipmark_vllm.kernels.siphash import noise
+from dipmark_vllm.scheme import reweight
+from dipmark_vllm.scheme.request import NOISE_BITS
+
+_ALPHA_SCALE = tl.constexpr(reweight.ALPHA_SCALE)
+_ALPHA_POWER = tl.constexpr(reweight.ALPHA_POWER)
+_NEGLIGIBLE_MASS = tl.constexpr(reweight.NEGLIGIBLE_MASS)
+_NOISE_BITS = tl.constexpr(NOISE_BITS)
+
+
+@triton.jit
+def _layered(p: tl.tensor, h: tl.tensor, layers: tl.tensor) -> tl.tensor:
+    bits, bit = h.to(tl.int32), tl.full((), 1, tl.int32)
+    for layer in range(layers):
+        green = (bits & bit) != 0
+        bit <<= 1
+        green_mass, red_mass = tl.sum(tl.where(green, p, 0.0), 0), tl.sum(tl.where(green, 0.0, p), 0)
+        balance = tl.exp2(tl.log2(4 * green_mass * red_mass) * _ALPHA_POWER)
+        alpha = tl.rsqrt((layers - layer).to(tl.float32)) * _ALPHA_SCALE * balance
+        moved = tl.minimum(alpha, tl.minimum(green_mass, red_mass))
+        # Subtracting first leaves exactly nothing where all red mass moves; a residue could grow back.
+        green_factor = tl.where(moved > _NEGLIGIBLE_MASS, (green_mass + moved) / green_mass, 1.0)
+        red_factor = tl.where(moved > _NEGLIGIBLE_MASS, (red_mass - moved) / red_mass, 1.0)
+        p *= tl.where(green, green_factor, red_factor)
+    return p
+
+
+@triton.jit
+def _mass_beyond(p: tl.tensor, h: tl.tensor, mark: tl.tensor) -> tl.tensor:
+    """Each particle's step of max(C − mark, 0), where C is the cumulative mass in the order of h."""
+    # Bisection finds the token that straddles the mark, with no sort. Its copies share its h.
+    low, high = tl.min(h, 0), tl.max(h, 0)
+    while low < high:
+        lower = h <= low + ((high - low) >> 1)
+        if tl.sum(tl.where(lower, p, 0.0), 0) > mark:
+            high = tl.max(tl.where(lower, h, low), 0)
+        else:
+            low = tl.min(tl.where(lower, high, h), 0)
+    own = tl.sum(tl.where(h == low, p, 0.0), 0)
+    beyond = tl.sum(tl.where(h <= low, p, 0.0), 0) - mark
+    return p * tl.where(h == low, tl.maximum(beyond, 0.0) / tl.maximum(own, _NEGLIGIBLE_MASS), h > low)
+
+
+@triton.jit
+def _pick(
+    masses: tl.tensor,
+    keyed: tl.tensor,
+    count: tl.tensor,
+    request: tl.tensor,
+    is_fresh: tl.tensor,
+    uniform: tl.tensor,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Reweight `masses` in place, and return the index of the particle drawn."""
+    particles = tl.arange(0, SIZE)
+    p = tl.load(masses + particles, mask=particles < count, other=0.0)
+    h = tl.load(keyed + particles, mask=particles < count, other=0).to(tl.uint64)
+    p /= tl.sum(p, 0)
+    layers, alpha = tl.load(request + LAYERS).to(tl.int32), real_field(request, ALPHA)
+    if is_fresh & (layers > 0):
+        p = _layered(p, h, layers)
+    elif is_fresh:
+        p = _mass_beyond(p, h, alpha) + _mass_beyond(p, h, 1 - alpha)
+    tl.store(masses + particles, p)
+    wide = p.to(tl.float64)
+    reached = (p > 0) & (tl.cumsum(wide, 0) - wide <= uniform * tl.sum(wide, 0))
+    return tl.max(tl.where(reached, particles, 0), 0)
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
+def reweight_kernel(
+    requests: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    texture_keys: tl.tensor,
+    plans: tl.tensor,
+    particle_tokens: tl.tensor,
+    particle_masses: tl.tensor,  # become the marked probabilities
+    particle_h: tl.tensor,
+    drawn: tl.tensor,  # out [rows]: -1 for a row that is not ours, and 0 for one with no possible token
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    request = row_request(requests, slots, row)
+    is_ours = tl.load(request + ADMISSION) != 0
+    count = tl.load(plans + row * PLAN_FIELDS + PARTICLE_COUNT).to(tl.int32)
+    if ~is_ours | (count == 0):
+        tl.store(drawn + row, tl.where(is_ours, 0, -1))
+        return
+    is_fresh = tl.load(texture_keys + row * MAX_WINDOW) >= 0
+    uniform = (noise(request, tl.load(positions + row)) >> (64 - _NOISE_BITS)).to(tl.float64) / 2**_NOISE_BITS
+    masses, keyed = particle_masses + row * PARTICLES, particle_h + row * PARTICLES
+    if count <= EXACT:
+        picked = _pick(masses, keyed, count, request, is_fresh, uniform, EXACT)
+    else:
+        picked = _pick(masses, keyed, count, request, is_fresh, uniform, PARTICLES)
+    tl.store(drawn + row, tl.load(particle_tokens + row * PARTICLES + picked))

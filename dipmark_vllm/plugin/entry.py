@@ -1,0 +1,65 @@
+"""What vLLM's entry point loads, in every process of every generative model, with a key config or without.
+
+Without one this must never stop vLLM, whatever its version, so the rest of the plugin is imported only
+where the interface is the one we know.
+"""
+
+import dataclasses
+import os
+from importlib import import_module
+from typing import Any
+
+from dipmark_vllm.config import CONFIG_VARIABLE
+from dipmark_vllm.errors import DipmarkError
+
+_INTERFACE = "vllm.v1.worker.gpu.sample.logits_processor"
+_NEEDED = {
+    "LogitsProcessor": ["validate_params", "add_request", "apply_staged_writes", "apply"],
+    "LogitsProcRequestState": ["device", "max_num_reqs", "vocab_size", "all_token_ids", "prompt_len"],
+    "LogitsContext": ["expanded_idx_mapping", "idx_mapping_np", "expanded_local_pos", "input_ids", "pos"],
+}
+
+
+def missing_interface() -> list[str]:
+    """The parts of vLLM's logits processor interface that we use and this vLLM lacks."""
+    try:
+        interface = import_module(_INTERFACE)
+    except ImportError:
+        return [_INTERFACE]
+    missing = []
+    for name, members in _NEEDED.items():
+        owner: Any = getattr(interface, name, None)
+        fields = (
+            [field.name for field in dataclasses.fields(owner)] if dataclasses.is_dataclass(owner) else []
+        )
+        missing += [f"{name}.{member}" for member in members if member not in [*dir(owner), *fields]]
+    return missing
+
+
+def _inert_processor() -> type:
+    """A do-nothing subclass of whichever base class this vLLM checks for."""
+    try:
+        base = import_module(_INTERFACE).LogitsProcessor
+    except (ImportError, AttributeError):
+        base = import_module("vllm.v1.sample.logits_processor").LogitsProcessor
+    methods: dict[str, Any] = dict.fromkeys(
+        [*base.__abstractmethods__, "add_request"], lambda *_, **__: False
+    )
+    methods.update(__init__=lambda *_, **__: None, apply=lambda _, logits, *__, **___: logits)
+    return type("InertProcessor", (base,), methods)
+
+
+def _load() -> type:
+    missing = missing_interface()
+    if not missing:
+        from dipmark_vllm.plugin.processor import EntryPointProcessor
+        from dipmark_vllm.plugin.startup import prepare_process
+
+        prepare_process()
+        return EntryPointProcessor
+    if os.environ.get(CONFIG_VARIABLE):
+        raise DipmarkError(f"This vLLM cannot be watermarked: it lacks {', '.join(missing)}. Use vLLM 0.36.")
+    return _inert_processor()
+
+
+LogitsProcessor = _load()

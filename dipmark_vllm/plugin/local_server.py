@@ -1,0 +1,55 @@
+"""A server on a free loopback port, for as long as a `with` block lasts."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.plugin.launch import Launch, plan_launch
+
+_START_SECONDS = 1200  # a first start downloads the model
+_STOP_SECONDS = 20
+
+
+@contextmanager
+def local_server(
+    config: Path, log: Path, arguments: Sequence[str] = (), environment: Mapping[str, str] = os.environ
+) -> Iterator[tuple[Launch, subprocess.Popen[bytes]]]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = plan_launch(
+        config, [*arguments, "--port", str(port)], environment={**environment, "VLLM_HOST_IP": "127.0.0.1"}
+    )
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            launch.command, env=launch.environment, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        _wait_until_healthy(launch.url, process, log)
+        yield launch, process
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_SECONDS)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # the group is ours: workers that outlived the server
+        process.wait()
+
+
+def _wait_until_healthy(url: str, process: subprocess.Popen[bytes], log: Path) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    with httpx.Client(trust_env=False) as client:
+        while process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                if client.get(f"{url}/health").is_success:
+                    return
+            time.sleep(0.5)
+    errors = [line for line in log.read_text(errors="replace").splitlines() if "Error: " in line]
+    raise DipmarkError(f"vLLM did not start. {errors[0] if errors else ''}\nIts log is {log}")

@@ -1,0 +1,54 @@
+"""The draw on a CPU: `scheme/` itself, behind the same calls as `kernels.TritonDrawer`."""
+
+import torch
+
+from dipmark_vllm.scheme import History, Request
+
+
+class NumpyDrawer:
+    def __init__(self, token_ids: torch.Tensor) -> None:
+        self._token_ids = token_ids
+        self._marked: dict[int, tuple[Request, History]] = {}
+
+    def admit(self, slot: int, request: Request | None) -> None:
+        if request is None:
+            self._marked.pop(slot, None)
+        else:
+            self._marked[slot] = request, History(request.watermark.window)
+
+    def flush(self) -> None:
+        pass
+
+    def draw(
+        self,
+        logits: torch.Tensor,
+        slots: torch.Tensor,
+        positions: torch.Tensor,
+        input_ids: torch.Tensor,
+        draft_depths: torch.Tensor,
+    ) -> torch.Tensor:
+        drawn, inputs = [-1] * len(logits), input_ids.tolist()
+        for row, (slot, position, depth) in enumerate(
+            zip(slots.tolist(), positions.tolist(), draft_depths.tolist(), strict=True)
+        ):
+            if slot not in self._marked:
+                continue
+            history, drafts = self._caught_up(slot, position - depth + 1), inputs[row - depth + 1 : row + 1]
+            texture_key = history.texture_key(drafts)
+            if texture_key and min(texture_key) < 0:  # a placeholder draft, which vLLM rejects
+                texture_key = None
+            drawn[row] = self._marked[slot][0].next_token(logits[row].float().numpy(), position, texture_key)
+        return torch.tensor(drawn)
+
+    def force(self, logits: torch.Tensor, drawn: torch.Tensor) -> None:
+        rows = (drawn >= 0).nonzero()[:, 0]
+        logits[rows] = -torch.inf
+        logits[rows, drawn[rows]] = 0
+
+    def _caught_up(self, slot: int, final_length: int) -> History:
+        request, history = self._marked[slot]
+        if history.length > max(final_length - request.prompt_length, 0):  # vLLM went back to recompute
+            history = History(history.window)
+            self._marked[slot] = request, history
+        history.extend(self._token_ids[slot, request.prompt_length + history.length : final_length].tolist())
+        return history

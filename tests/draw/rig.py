@@ -1,0 +1,75 @@
+"""Both backends behind one face. Triton runs on the GPU where there is one, and else in its interpreter."""
+
+import numpy as np
+import torch
+
+from dipmark_vllm.kernels import TritonDrawer, records
+from dipmark_vllm.kernels.drawer import Tiles
+from dipmark_vllm.plugin.numpy_drawer import NumpyDrawer
+from dipmark_vllm.scheme import Request, Sampling, Watermark
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+# The interpreter pays by the operation and not by the element, so it gets large tiles.
+TILES = Tiles() if ON_GPU else Tiles(summary=1 << 18, nucleus=1 << 16, particles=8192, one_hot=1 << 18)
+BACKENDS = ["numpy", "triton"]
+
+
+def secret(number):
+    return np.random.default_rng(number).bytes(16)
+
+
+def request(number=0, sampling=None, prompt_length=0, **watermark):
+    return Request(Watermark(secret(number), **watermark), sampling or Sampling(), number, prompt_length)
+
+
+def zipf_logits(rng, vocab, exponent=1.3):
+    return (20 - exponent * np.log(rng.permutation(vocab) + 1.0) + rng.normal(0, 0.5, vocab)).astype(
+        np.float32
+    )
+
+
+class Rig:
+    def __init__(self, backend, vocab, slots, max_length=16, rows_per_request=1, **options):
+        self.device = DEVICE if backend == "triton" else "cpu"
+        self.token_ids = torch.zeros(slots, max_length, dtype=torch.int32, device=self.device)
+        if backend == "triton":
+            self.drawer = TritonDrawer(self.token_ids, vocab, rows_per_request, tiles=TILES, **options)
+        else:
+            self.drawer = NumpyDrawer(self.token_ids)
+        self.lengths = {}
+
+    def admit(self, slot, request, tokens=(1, 2, 3)):
+        self.drawer.admit(slot, request)
+        self.lengths[slot] = 0
+        self.extend(slot, tokens)
+
+    def extend(self, slot, tokens):
+        start = self.lengths[slot]
+        self.lengths[slot] += len(tokens)
+        self.token_ids[slot, start : self.lengths[slot]] = torch.tensor(list(tokens))
+
+    def draw(self, logits, slots=None, drafts=None):
+        """One row of `logits` for each slot, and one more for each of its `drafts`."""
+        rows = [
+            (slot, self.lengths[slot] - 1 + depth, token, depth)
+            for slot in (range(len(logits)) if slots is None else slots)
+            for depth, token in enumerate([0, *(drafts or {}).get(slot, [])])
+        ]
+        dtypes = (torch.int64, torch.int64, torch.int32, torch.int32)
+        columns = [
+            torch.tensor(column, dtype=dtype, device=self.device)
+            for column, dtype in zip(zip(*rows, strict=True), dtypes, strict=True)
+        ]
+        self.drawer.flush()
+        with np.errstate(all="ignore"):  # the interpreter computes both sides of every tl.where
+            return self.drawer.draw(torch.as_tensor(logits).to(self.device), *columns).cpu().numpy()
+
+    def distributions(self, rows, vocab):
+        """What the kernels drew from in the last call, as [rows, vocab]."""
+        scratch = self.drawer.scratch
+        counts = scratch.plans[:rows, records.PARTICLE_COUNT.value].int().tolist()
+        tokens, masses = scratch.particle_tokens.cpu().numpy(), scratch.particle_masses.cpu().numpy()
+        return np.array(
+            [np.bincount(tokens[r, :n], masses[r, :n], vocab)[:vocab] for r, n in enumerate(counts)]
+        )
