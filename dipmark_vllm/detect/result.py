@@ -1,0 +1,69 @@
+"""What the detector says about one text. The field names are those of `dipmark detect --json`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+Verdict = Literal["watermarked", "not_detected", "too_short", "error"]
+Detail = Literal["curve", "tokens"]  # "tokens" includes the curve
+
+
+@dataclass(slots=True)
+class Passage:
+    """`text[start:end]` of the text as given, or the same slice of token ids."""
+
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class PaperScore:
+    """The paper's own statistics, over the whole text."""
+
+    phi: float  # Φ at the key's γ
+    kl_bound: float  # its tail bound, uncorrected
+    log10_kl_bound: float
+    best_gamma: float  # of several separators
+    best_gamma_phi: float
+    best_gamma_log10_p: float  # corrected for separators, keys and readings
+
+
+@dataclass(slots=True)
+class Detection:
+    verdict: Verdict
+    p_value: float  # corrected for all that was searched; 0.0 below 1e-323, where `log10_p` goes on
+    log10_p: float
+    key_id: str  # the key that fits best, whatever the verdict
+    scored_tokens: int
+    green: int
+    trials: int
+    z_score: float
+    threshold: float
+    key_retired: bool = False
+    repaired: bool = False  # the counts are of the text with wrapping and smart quotes undone
+    certified_edits: int = 0
+    passages: list[Passage] = field(default_factory=list)
+    paper: PaperScore | None = None
+    curve: list[tuple[int, float]] | None = None  # offset, and the z-score of the tokens around it
+    tokens: list[tuple[int, int, float]] | None = None  # start, end, share of green outcomes
+    error: str | None = None
+
+    @classmethod
+    def failure(cls, error: object) -> Self:
+        """Stands in a batch for a record that could not be checked."""
+        return cls("error", math.nan, math.nan, "", 0, 0, 0, math.nan, math.nan, error=str(error))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values. A failure has `error` alone, so that no program takes it for a clean text."""
+        if self.error is not None:
+            return {"error": self.error}
+        fields = _set_fields(self)
+        fields["passages"] = [_set_fields(passage) for passage in self.passages]
+        if self.paper:
+            fields["paper"] = _set_fields(self.paper)
+        return fields
+
+
+def _set_fields(record: Any) -> dict[str, Any]:
+    # `dataclasses.asdict` takes longer than detection does.
+    return {name: value for name in record.__slots__ if (value := getattr(record, name)) is not None}
