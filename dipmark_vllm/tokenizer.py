@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import os
+from contextlib import suppress
 from pathlib import Path
 
+import tokenizers
 from tokenizers import Tokenizer
 
 from dipmark_vllm.config import KeyConfig
@@ -25,21 +28,7 @@ def load_tokenizer(name: str, folder: Path = Path(), revision: str | None = None
 
     Its own truncation and padding are off. A hub tokenizer that is cached needs no network call.
     """
-    path = folder / Path(name).expanduser()
-    try:
-        if path.is_file():
-            tokenizer = Tokenizer.from_file(str(path))
-        elif path.is_dir():
-            file = path / TOKENIZER_FILE
-            tokenizer = Tokenizer.from_file(str(file)) if file.exists() else _converted(str(path), None)
-        else:
-            tokenizer = _from_hub(name, revision)
-    except Exception as error:  # `tokenizers` raises the base class
-        place = path if path.exists() else f"{name} (there is no {path}, so it was taken for a hub name)"
-        raise TokenizerError(f"Cannot load the tokenizer {place}: {error}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+    return _load(name, folder, revision)[0]
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:
@@ -58,21 +47,16 @@ def fingerprint(tokenizer: Tokenizer) -> str:
 
 def key_tokenizers(config: KeyConfig) -> dict[str, Tokenizer]:
     """Each key's tokenizer, checked against its fingerprint. Keys that name the same one share it."""
-    loaded: dict[str, Tokenizer] = {}
-    fingerprints: dict[str, str] = {}
+    loaded = {name: _load(name, config.folder) for name in {key.tokenizer for key in config.keys.values()}}
     for key_id, key in config.keys.items():
-        if key.tokenizer not in loaded:
-            loaded[key.tokenizer] = load_tokenizer(key.tokenizer, config.folder)
-        if key.tokenizer_fingerprint is None:
-            continue
-        if key.tokenizer not in fingerprints:
-            fingerprints[key.tokenizer] = fingerprint(loaded[key.tokenizer])
-        if fingerprints[key.tokenizer] != key.tokenizer_fingerprint:
+        if key.tokenizer_fingerprint and not _has_fingerprint(
+            *loaded[key.tokenizer], key.tokenizer_fingerprint
+        ):
             raise TokenizerError(
                 f"The tokenizer {key.tokenizer} is not the one that key {key_id} was made for: it does not "
                 f"match keys.{key_id}.tokenizer_fingerprint. Restore the original tokenizer."
             )
-    return {key_id: loaded[key.tokenizer] for key_id, key in config.keys.items()}
+    return {key_id: loaded[key.tokenizer][0] for key_id, key in config.keys.items()}
 
 
 def key_fingerprints(config: KeyConfig) -> dict[str, str]:
@@ -84,28 +68,65 @@ def key_fingerprints(config: KeyConfig) -> dict[str, str]:
     }
 
 
-def _from_hub(name: str, revision: str | None) -> Tokenizer:
+def _load(name: str, folder: Path, revision: str | None = None) -> tuple[Tokenizer, bytes]:
+    """The tokenizer, and the JSON that it was built from."""
+    path = folder / Path(name).expanduser()
+    try:
+        if path.is_file():
+            source = path.read_bytes()
+        elif path.is_dir():
+            file = path / TOKENIZER_FILE
+            source = file.read_bytes() if file.exists() else _converted(str(path), None)
+        else:
+            source = _from_hub(name, revision)
+        tokenizer = Tokenizer.from_buffer(source)
+    except Exception as error:  # `tokenizers` raises the base class
+        place = path if path.exists() else f"{name} (there is no {path}, so it was taken for a hub name)"
+        raise TokenizerError(f"Cannot load the tokenizer {place}: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer, source
+
+
+def _has_fingerprint(tokenizer: Tokenizer, source: bytes, expected: str) -> bool:
+    """A fingerprint takes longer than a detection, so a match is remembered in an empty file.
+
+    Its name is a digest of all that the match depends on, so it cannot vouch for anything else.
+    """
+    digest = hashlib.sha256(f"{expected} {tokenizers.__version__} ".encode() + source).hexdigest()
+    note = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dipmark", digest)
+    if os.path.exists(note):
+        return True
+    if fingerprint(tokenizer) != expected:
+        return False
+    with suppress(OSError):  # a read-only home costs time only
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.touch()
+    return True
+
+
+def _from_hub(name: str, revision: str | None) -> bytes:
     from huggingface_hub import try_to_load_from_cache
 
     cached = try_to_load_from_cache(name, TOKENIZER_FILE, revision=revision)
     if isinstance(cached, str):
-        return Tokenizer.from_file(cached)
+        return Path(cached).read_bytes()
 
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
-        return Tokenizer.from_file(hf_hub_download(name, TOKENIZER_FILE, revision=revision))
+        return Path(hf_hub_download(name, TOKENIZER_FILE, revision=revision)).read_bytes()
     except LocalEntryNotFoundError:
         raise
     except EntryNotFoundError:
         return _converted(name, revision)
 
 
-def _converted(name: str, revision: str | None) -> Tokenizer:
+def _converted(name: str, revision: str | None) -> bytes:
     """A SentencePiece, tiktoken or Tekken tokenizer, which has no tokenizer.json of its own."""
     try:
         from transformers import TokenizersBackend
     except ImportError:
         raise TokenizerError(f"it has no {TOKENIZER_FILE}; install `transformers` to convert it") from None
-    return TokenizersBackend.from_pretrained(name, revision=revision).backend_tokenizer
+    return TokenizersBackend.from_pretrained(name, revision=revision).backend_tokenizer.to_str().encode()

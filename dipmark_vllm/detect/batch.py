@@ -4,7 +4,7 @@ import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,9 +66,8 @@ class Batch:
         starts: list[int] = []
         tokens_before = characters_before = 0
         for pieces in batched(_pieces(reading)):
-            for piece, encoding in zip(
-                pieces, tokenizer.encode_batch(pieces, add_special_tokens=False), strict=True
-            ):
+            encodings: list[Any] = tokenizer.encode_batch(pieces, add_special_tokens=False)
+            for piece, encoding in zip(pieces, encodings, strict=True):
                 wanted = tokens[len(starts) : np.searchsorted(tokens, tokens_before + len(encoding))]
                 starts += (
                     characters_before + encoding.token_to_chars(at)[0] for at in wanted - tokens_before

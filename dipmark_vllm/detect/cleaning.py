@@ -88,7 +88,8 @@ REPAIRS: tuple[Step, ...] = (_typography, _wrapping)
 
 def rewrite(text: str, steps: Sequence[Step]) -> str:
     for step in steps:
-        pieces, kept = [], 0
+        pieces: list[str] = []
+        kept = 0
         for start, end, replacement in step(text):
             pieces += text[kept:start], replacement
             kept = end

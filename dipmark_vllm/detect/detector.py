@@ -207,7 +207,7 @@ def _offsets(batch: Batch, trial: _Trial, text: int, tokens: NDArray[np.intp]) -
 
 
 def _passages(batch: Batch, trial: _Trial, text: int, threshold: float) -> list[Passage]:
-    walk, length = trial.evidence.walk(text), len(batch.given[trial.rows[text]])  # type: ignore[arg-type]
+    walk, length = trial.evidence.walk(text), len(batch.given[trial.rows[text]])
     spans = locate(walk, trial.evidence.best_span(text), threshold)
     if spans == [(0, len(walk) - 1)]:
         return [Passage(0, length)]
