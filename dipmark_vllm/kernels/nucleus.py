@@ -166,7 +166,8 @@ def nucleus_kernel(
     counts = (peaks >= level).to(tl.int32)
     if has_cut | (min_p > 0) | (tl.sum(counts, 0) <= EXACT):
         total = tl.sum(masses, 0)
-        if has_cut:
+        # Top-p takes its share of all that min-p leaves, so without top-k none of that may go unlisted.
+        if (tl.load(request + TOP_K) > 0) | (has_cut & (min_p == 0)):
             level = _bound((peaks, masses, peak, total, scale), level, request, WIDTH)
         listed = peaks >= level
         places = tl.cumsum(listed.to(tl.int32), 0)

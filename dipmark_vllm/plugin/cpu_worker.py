@@ -33,6 +33,12 @@ def _write_cache(*tensors: torch.Tensor, **_: Any) -> None:
         cache[block, :, offset] = new[: len(slots)][is_real]
 
 
+def _read_cache(cache: torch.Tensor, table: torch.Tensor, length: int) -> torch.Tensor:
+    size = cache.shape[2]
+    blocks = table[: -(-length // size)].tolist()
+    return torch.cat([cache[block, :, : length - place * size] for place, block in enumerate(blocks)], dim=1)
+
+
 def _attend(*, query: torch.Tensor, output: torch.Tensor, block_table: torch.Tensor, **step: Any) -> None:
     is_plain = step["causal"] and step["sliding_window"] == -1 and not step["softcap"]
     if not is_plain or step["alibi_slopes"] is not None or step["s_aux"] is not None:
@@ -45,8 +51,7 @@ def _attend(*, query: torch.Tensor, output: torch.Tensor, block_table: torch.Ten
     ):
         if start == end:
             continue
-        blocks = table[: -(-length // step["key_cache"].shape[2])]
-        keys, values = (step[name][blocks].movedim(1, 0).flatten(1, 2)[:, :length] for name in _CACHES)
+        keys, values = (_read_cache(step[name], table, length) for name in ("key_cache", "value_cache"))
         visible = torch.arange(length) <= torch.arange(length - (end - start), length)[:, None]
         attended = scaled_dot_product_attention(
             query[start:end].movedim(1, 0)[None],
@@ -75,8 +80,6 @@ class _WholeRows:
 
         return launch
 
-
-_CACHES = ("key_cache", "value_cache")
 
 torch.ops._C.init_cpu_memory_env = lambda _: None
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
