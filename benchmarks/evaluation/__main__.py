@@ -42,6 +42,7 @@ def evaluate(
         "The paper's error rates": published.error_rates(studies["published"]),
         "The paper's false alarms": published.false_alarms(studies["published"]),
         "The paper's random edits": published.edits(studies["published"]),
+        "The paper's top-five case study": published.top_five(studies["top-five"]),
         "The paper's task check": published.task_scores(run_tasks(folder, task_examples)),
         "Capacity on unseen prompts": capacity_check(results),
     }

@@ -83,6 +83,11 @@ class Scored:
         kept = [i for i, terms in enumerate(self.terms) if len(terms) >= length]
         return Scored(self.arm, [self.replies[i] for i in kept], [self.terms[i][:length] for i in kept])
 
+    def without_opening(self, tokens: int) -> "Scored":
+        return Scored(
+            self.arm, self.replies, [np.where(np.arange(len(t)) < tokens, np.nan, t) for t in self.terms]
+        )
+
     @cached_property
     def totals(self) -> Floats:
         return np.array([np.nansum(terms) for terms in self.terms])

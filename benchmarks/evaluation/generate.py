@@ -16,6 +16,7 @@ TOP_K = 50  # Transformers' default, shared by every arm and setting
 class Setting:
     temperature: float
     top_p: float = 1.0
+    top_k: int = TOP_K
 
     def __str__(self) -> str:
         return f"T={self.temperature}" + (f", top-p {self.top_p}" if self.top_p < 1 else "")
@@ -58,6 +59,7 @@ def generate(
         if not may_end:
             log_model[:, end] = -torch.inf
         top[decoder.rows], candidates[decoder.rows] = log_model.topk(TOP_K)
+        top[:, setting.top_k :] = -torch.inf
         log_p = TopPLogitsWarper(setting.top_p)(ids, top / setting.temperature).log_softmax(-1)
         log_p[~unfinished, 1:] = -torch.inf  # a certain token costs the markers nothing
         marked, running = log_p.clone(), unfinished.tolist()

@@ -80,6 +80,14 @@ def edits(replies: list[Reply]) -> Rows:
         yield ["published", *(f"{value:.3f}" for value in published)]
 
 
+def top_five(replies: list[Reply]) -> Rows:
+    """The distribution that marking through top logprobs samples from, without a request a token."""
+    yield ["200 tokens", "texts", "detected at 1e-2", "published"]
+    for arm, published in ((PAPER, "97 of 100"), ("layered", "")):
+        scored = Scored.of(arm, replies).cut(200)
+        yield [arm, str(len(scored.replies)), show_share(scored.replies, scored.detected(0.01)), published]
+
+
 def task_scores(tasks: dict[str, dict[str, list[str]]]) -> Rows:
     translation, summary = tasks["translation"], tasks["summary"]
     bleu, rouge = BLEU(), RougeScorer(["rougeL"], use_stemmer=True)

@@ -49,7 +49,7 @@ class Results:
     def __init__(
         self, studies: dict[str, list[Reply]], rewrites: dict[str, list[tuple[Reply, list[int]]]]
     ) -> None:
-        self.studies = studies | {"usual": studies["usual"] + studies["variants"]}
+        self.studies = studies | {"usual": studies["usual"] + studies["variants"] + studies["usual-more"]}
         self.rewrites = rewrites
         self.scored = cache(
             lambda study, arm, edit=None: Scored.of(arm, self.studies[study], EDITS.get(edit))
@@ -79,6 +79,8 @@ class Results:
                 arm,
                 *(show(cell.tokens_to_detect, ".0f") if cell.replies else "not run" for cell in cells),
             ]
+        late = (self.scored(study, "gumbel").without_opening(3).tokens_to_detect for study in SETTINGS)
+        yield ["gumbel, first 3 tokens not scored", *(show(draws, ".0f") for draws in late)]
         for arm in ("layered", "gumbel"):
             edited = (self.scored(study, arm, REPLACED).tokens_to_detect for study in SETTINGS)
             yield [f"{arm}, {REPLACED}", *(show(draws, ".0f") for draws in edited)]

@@ -16,6 +16,8 @@ def marking_key(
     if key_id is not None and (key_id not in config.keys or config.keys[key_id].retired):
         raise ConfigError(f"Key {key_id!r} is retired, or is not in the key config.")
     candidates = config.active if key_id is None else [key_id]
+    if not candidates:
+        raise ConfigError("No key is active, so this config can only detect.")
     if vocabulary is None and len(candidates) > 1:
         raise ConfigError(f"Several keys are active ({', '.join(candidates)}). Name one with key_id.")
     tokenizers = key_tokenizers(config)

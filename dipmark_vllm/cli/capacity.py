@@ -34,13 +34,17 @@ def capacity(
     ] = None,
     temperature: Annotated[
         list[float] | None,
-        typer.Option("--temperature", "-t", show_default="0.4, 0.7 and 1", help="May be repeated."),
+        typer.Option(
+            "--temperature", "-t", metavar="T", show_default="0.4, 0.7 and 1", help="May be repeated."
+        ),
     ] = None,
-    top_p: Annotated[float, typer.Option(help="As your requests set it.")] = 1.0,
-    top_k: Annotated[int, typer.Option(min=0, help="As your requests set it; 0 is off.")] = 0,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The longest reply, reasoning included.")] = 512,
-    samples: Annotated[int, typer.Option(min=1, max=1000, help="Replies to each prompt.")] = 1,
-    concurrency: Annotated[int, typer.Option(min=1, max=100, help="Requests at a time.")] = 16,
+    top_p: Annotated[float, typer.Option(metavar="P", help="As your requests set it.")] = 1.0,
+    top_k: Annotated[int, typer.Option(metavar="N", min=0, help="As your requests set it; 0 is off.")] = 0,
+    max_tokens: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The longest reply, reasoning included.")
+    ] = 512,
+    samples: Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="Replies to each prompt.")] = 1,
+    concurrency: Annotated[int, typer.Option(metavar="N", min=1, max=100, help="Requests at a time.")] = 16,
     compare: Annotated[Path | None, typer.Option(metavar="FILE", help="A saved run to compare with.")] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the run as JSON.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it as .png, .svg or .pdf.")] = None,
@@ -74,13 +78,15 @@ def capacity(
             task = progress.add_task(f"{len(plan.requests)} replies", total=len(plan.requests))
             run = measure(client, config, plan, lambda: progress.advance(task))
     run.compare_with(before)
-    if as_json:
-        print(run.model_dump_json())
-    else:
-        Console(highlight=False).print(*render(run, before), sep="\n")
-    if output:
-        with _writing(output):
-            output.write_text(run.model_dump_json(), encoding="utf-8")
+    try:
+        if output:
+            with _writing(output):
+                output.write_text(run.model_dump_json(), encoding="utf-8")
+    finally:  # neither a full disk nor a closed pipe may lose the run
+        if as_json:
+            print(run.model_dump_json())
+        else:
+            Console(highlight=False).print(*render(run, before), sep="\n")
     if plot:
         from dipmark_vllm.measure.capacity.plot import plot as draw
 

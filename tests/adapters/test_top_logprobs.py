@@ -44,6 +44,6 @@ def test_characters_of_several_tokens_come_out_whole(marker):
 def test_bad_arguments_are_refused_before_any_request(tmp_path, own_config):
     with pytest.raises(DipmarkError, match="temperature"):
         TopLogprobsMarker.from_config(own_config, client=None, model="m").generate("Hi", temperature=0)
-    two = write_config(tmp_path / "two.toml", {"a": {}, "b": {}}, active=["a", "b"])
+    two = write_config(tmp_path / "two.toml", {"a": {}, "b": {"tokenizer": "other"}}, active=["a", "b"])
     with pytest.raises(DipmarkError, match="key_id"):
         TopLogprobsMarker.from_config(two, client=None, model="m")

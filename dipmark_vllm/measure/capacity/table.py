@@ -14,11 +14,11 @@ _ROWS = {
     "entropy_per_token": ("Entropy, nats a token", ".2f"),
     "entropy_per_word": ("Entropy, nats a word", ".2f"),
     "repeated_texture_keys": ("Repeated texture keys", ".1%"),
-    "retokenising_loss": ("Signal lost to re-tokenising", ".1%"),
+    "retokenising_loss": ("Lost to re-tokenising", ".1%"),
     "tokens_per_reply": ("Tokens a reply", ".0f"),
     "words_per_reply": ("Words a reply", ".0f"),
     "replies_detected": ("Whole replies detected", ".0%"),
-    **{f"{u}_for_{level}": (f"{u.title()} for {level}% detection", ".0f") for u in UNITS for level in LEVELS},
+    **{f"{u}_for_{level}": (f"{u.title()} to detect {level}%", ".0f") for u in UNITS for level in LEVELS},
 }
 _SHOWN_CAUSES = 5
 
@@ -54,7 +54,7 @@ def render(run: Run, before: Run | None = None) -> Iterator[RenderableType]:
 
 def _table(cell: Cell, earlier: Cell | None) -> Table:
     cells = [earlier, cell] if earlier else [cell]
-    table = Table(box=box.SIMPLE_HEAD, show_header=bool(earlier), show_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_header=bool(earlier), show_edge=False, padding=(0, 1, 0, 0))
     for heading in ("", "Before", "Now", "Now / before") if earlier else ("", ""):
         table.add_column(heading)
     for name, (label, style) in _ROWS.items():
@@ -82,4 +82,4 @@ def _figure(figure: Estimate | Rate, style: str, beyond: str | None = None) -> s
         beyond or "n/a" if number is None else format(number, style)
         for number in (figure.value, figure.low, figure.high)
     )
-    return value if figure.low is None else f"{value} ({low} to {high})"
+    return value if figure.low is None else f"{value} ({low.rstrip('%')}–{high.rstrip('%')})"
