@@ -108,7 +108,7 @@ def _rate(alarms: NDArray[np.int64], texts: int) -> Rate:
 
 def _confirmed(p: NDArray[np.float64], rate: float) -> float:
     """The highest threshold, up to `rate`, with so few alarms that the true rate is at most `rate`."""
-    too_many = np.searchsorted(bdtr(np.arange(len(p)), len(p), rate), _RISK, side="right")
+    too_many = int(np.searchsorted(bdtr(np.arange(len(p)), len(p), rate), _RISK, side="right"))
     return min(rate, math.nextafter(p[max(too_many - 1, 0)], 0))
 
 

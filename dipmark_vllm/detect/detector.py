@@ -18,7 +18,7 @@ from dipmark_vllm.detect.batch import Batch, Text, batched
 from dipmark_vllm.detect.certificate import certified_edits
 from dipmark_vllm.detect.evidence import Evidence
 from dipmark_vllm.detect.paper import paper_scores
-from dipmark_vllm.detect.passages import WHOLE_TEXT_SHARE, locate
+from dipmark_vllm.detect.passages import WHOLE_TEXT_SHARE, cut_at, locate
 from dipmark_vllm.detect.result import Detail, Detection, Passage, Verdict
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.scheme import Watermark
@@ -28,6 +28,7 @@ SHORT_TEXT = 50  # scored tokens below which an undetected text is `too_short`
 # Damage weakens a mark but leaves a trace, so a text is repaired only if its p-value is below this.
 WORTH_REPAIRING = 0.1
 
+_LONG_REPEAT = 64  # unscored tokens in a row, which nothing shows to be marked, so they end a passage
 _CURVE_POINTS = 400
 _CURVE_TOKENS = 32  # the fewest that a point of the curve sums
 _LN10 = math.log(10)
@@ -209,9 +210,11 @@ def _offsets(batch: Batch, trial: _Trial, text: int, tokens: NDArray[np.intp]) -
 def _passages(batch: Batch, trial: _Trial, text: int, threshold: float) -> list[Passage]:
     walk, length = trial.evidence.walk(text), len(batch.given[trial.rows[text]])
     spans = locate(walk, trial.evidence.best_span(text), threshold)
-    if spans == [(0, len(walk) - 1)]:
+    if spans == [(0, len(walk) - 1)] and trial.evidence.unscored[text] <= _LONG_REPEAT:
         return [Passage(0, length)]
     positions = trial.evidence.positions(text)
+    repeats = np.flatnonzero(np.diff(positions) > _LONG_REPEAT) + 1
+    spans = [piece for span in spans for piece in cut_at(walk, span, repeats)]
     first, after = np.array(spans).T
     # A passage begins with the texture key of its first marked token.
     edges = np.column_stack([positions[first] - trial.key.watermark.window, positions[after - 1] + 1])

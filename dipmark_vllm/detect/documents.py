@@ -11,7 +11,7 @@ from dipmark_vllm.detect.batch import MAX_LENGTH, TOO_LONG
 from dipmark_vllm.errors import DipmarkError
 
 _MAX_UNPACKED_BYTES = 1 << 29
-_HTML_UNSEEN = {"head", "script", "style", "template", "noscript"}
+_HTML_UNSEEN = {"head", "title", "script", "style", "template", "noscript"}
 _HTML_BREAKS = dict.fromkeys(["br", "div", "li", "tr", "td", "th", "dt", "dd"], "\n") | dict.fromkeys(
     ["p", "pre", "blockquote", "section", "article", "table", "ul", "ol", *(f"h{n}" for n in range(1, 7))],
     "\n\n",

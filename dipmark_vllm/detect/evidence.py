@@ -29,6 +29,7 @@ class Evidence:
         self._deviation = math.sqrt(per_token * chance * (1 - chance))  # of one token's green count
 
         self.scored = np.diff(self.bounds)
+        self.unscored = np.diff(self._starts) - self.scored
         self.green = np.diff(self._green_before[self.bounds])
         self.trials = self.scored * per_token
         self.z_score = (self.green - self.trials * chance) / (self._deviation * np.sqrt(self.scored.clip(1)))

@@ -8,6 +8,7 @@ correction over it is valid. `locate` then finds edges freely, as it decides no 
 
 import math
 from functools import cache
+from itertools import pairwise, takewhile
 from statistics import NormalDist
 
 import numpy as np
@@ -19,32 +20,40 @@ Span = tuple[int, int]
 LONG_TEXT = 200  # scored tokens from which a text is searched
 WHOLE_TEXT_SHARE = 0.75  # of the false-alarm rate; the windows share the rest equally
 
-_FINEST_STEP = 8
-_STEPS_LONG = range(5, 10)  # a window is this many steps long, and steps double
+# A window is 8 to 15 steps long and starts on a multiple of its step, which doubles from 4 tokens.
+# Finer grids pay more for their windows than they gain, and coarser ones miss edges.
+_SHAPES = [(4, 5), (4, 6), (4, 7), *((4 << level, steps) for level in range(24) for steps in range(8, 16))]
+_TABLE_TOKENS = 2048  # up to here, looking every window up is faster than a loop over shapes
+_PIECE_Z = 3.0
 _EDGE_NATS = 5  # the evidence it takes to call a text's first or last tokens unmarked
 
 
 def best_window(walk: Walk) -> tuple[int, int, int]:
     """The start and end of the window with the highest z-score, and the number of windows tried."""
     tokens = len(walk) - 1
-    starts, ends, scales = _windows(tokens.bit_length())
-    count = int(ends.searchsorted(np.int32(tokens), side="right"))
-    if not count:
-        return 0, tokens, 1
-    best = ((walk.take(ends[:count]) - walk.take(starts[:count])) * scales[:count]).argmax()
-    return int(starts[best]), int(ends[best]), count
+    if tokens <= _TABLE_TOKENS:
+        starts, ends, scales, counts = _table()
+        if not (count := counts[tokens]):
+            return 0, tokens, 1
+        best = ((walk[ends[:count]] - walk[starts[:count]]) * scales[:count]).argmax()
+        return int(starts[best]), int(ends[best]), count
+    leaders, count = [], 0
+    for step, steps in takewhile(lambda shape: shape[0] * shape[1] <= tokens, _SHAPES):
+        rises = walk[step * steps :: step] - walk[: -step * steps : step]
+        start = int(rises.argmax()) * step
+        leaders.append((start, start + step * steps))
+        count += len(rises)
+    return *max(leaders, key=lambda span: _z_score(walk, span)), count
 
 
 @cache
-def _windows(bits: int) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.float32]]:
-    """Starts, ends and 1/√length, in order of end, so that a shorter text's windows are a prefix."""
-    shapes = [(_FINEST_STEP, steps) for steps in range(2, _STEPS_LONG.start)]
-    shapes += [(_FINEST_STEP << level, steps) for level in range(bits) for steps in _STEPS_LONG]
-    runs = [np.arange(step * steps, 1 << bits, step, np.int32) for step, steps in shapes]
-    lengths = np.repeat([step * steps for step, steps in shapes], [len(run) for run in runs])
-    ends = np.concatenate(runs)
-    order = ends.argsort(kind="stable")
-    return (ends - lengths)[order].astype(np.int32), ends[order], (lengths[order] ** -0.5).astype(np.float32)
+def _table() -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.float64], list[int]]:
+    """Starts, ends and 1/√length in order of end, and how many of them fit a text of each length."""
+    runs = [np.arange(step * steps, _TABLE_TOKENS + 1, step) for step, steps in _SHAPES]
+    lengths = np.repeat([step * steps for step, steps in _SHAPES], [len(run) for run in runs])
+    order = np.concatenate(runs).argsort(kind="stable")
+    ends, lengths = np.concatenate(runs)[order], lengths[order]
+    return ends - lengths, ends, lengths**-0.5, ends.searchsorted(range(_TABLE_TOKENS + 1), "right").tolist()
 
 
 def locate(walk: Walk, found: Span, threshold: float) -> list[Span]:
@@ -66,6 +75,14 @@ def locate(walk: Walk, found: Span, threshold: float) -> list[Span]:
     return sorted(spans)
 
 
+def cut_at(walk: Walk, span: Span, cuts: NDArray[np.intp]) -> list[Span]:
+    """The pieces of `span` between `cuts` that show a mark by themselves, or else the best piece."""
+    inside = cuts[cuts.searchsorted(span[0], "right") : cuts.searchsorted(span[1])].tolist()
+    pieces = list(pairwise([span[0], *inside, span[1]]))
+    least_z = min(_PIECE_Z, max(_z_score(walk, piece) for piece in pieces))
+    return [piece for piece in pieces if _z_score(walk, piece) >= least_z]
+
+
 def _refine(walk: Walk, span: Span, region: Span) -> Span:
     """The likeliest edges for a mark as strong as that in `span`, with no unmarked stretch inside."""
     reach = span[1] - span[0]
@@ -75,14 +92,13 @@ def _refine(walk: Walk, span: Span, region: Span) -> Span:
         # The log-likelihood ratio of "marked at this rate": it climbs in a passage and falls outside.
         rate = (walk[span[1]] - walk[span[0]]) / (span[1] - span[0])
         ratio = rate * walk[low : high + 1] - np.arange(high + 1 - low) * (rate * rate / 2)
-        fall = np.maximum.accumulate(ratio) - ratio
-        if fall.max() < _EDGE_NATS and (low, high) == region:
+        if (low, high) == region and _falls(ratio).max() < _EDGE_NATS:
             return region
         end = int((ratio - np.minimum.accumulate(ratio)).argmax())
         start = int(ratio[: end + 1].argmin())
         if start == end:
             return span
-        bottom = start + int(fall[start : end + 1].argmax())
+        bottom = start + int(_falls(ratio[start : end + 1]).argmax())
         top = start + int(ratio[start : bottom + 1].argmax())
         if ratio[top] - ratio[bottom] > 2 * _EDGE_NATS + math.log(end - start):
             sides = (low + start, low + top), (low + bottom, low + end)
@@ -95,6 +111,10 @@ def _refine(walk: Walk, span: Span, region: Span) -> Span:
             return low if from_first else low + start, high if to_last else low + end
         else:
             span, settled = (low + start, low + end), True  # once more, with the rate of these edges
+
+
+def _falls(ratio: Walk) -> Walk:
+    return np.maximum.accumulate(ratio) - ratio
 
 
 def _z_score(walk: Walk, span: Span) -> float:

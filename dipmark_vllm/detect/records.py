@@ -22,6 +22,7 @@ STDIN = "-"
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv"}
 _SUFFIXES |= {".docx": "docx", ".pdf": "pdf", ".html": "html", ".htm": "html"}
 _MAX_FILE_BYTES = 1 << 28  # of a document, a .json file, or one line
+_LEADING_LINES = 4  # among which a file without a known suffix may show that it holds records
 _TITLE_ROWS = 20  # that may stand above a CSV header
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -102,12 +103,13 @@ class Reader:
 
     def _text_records(self, stream: TextIO, source: str, kind: str) -> Iterator[Record]:
         lines = iter(lambda: _limited(stream.readline(_MAX_FILE_BYTES + 1)), "")
-        first = ""
+        head: list[str] = []
         if kind == "auto":  # records that were taken for prose would give a wrong verdict
-            first = stream.readline(MAX_LENGTH + 1)
+            head = list(islice(iter(lambda: stream.readline(MAX_LENGTH + 1), ""), _LEADING_LINES))
+            first = next((line for line in head if not line.isspace()), "")
             kind = "jsonl" if self._holds_records(first) else kind
         if kind == "jsonl":
-            for number, line in enumerate(chain([first] if first else [], lines), 1):
+            for number, line in enumerate(chain(head, lines), 1):
                 if not line.isspace():
                     yield from self._json_records(line, source, number)
         elif kind == "csv":
@@ -115,7 +117,7 @@ class Reader:
         elif kind == "json":
             if (text := _limited(stream.read(_MAX_FILE_BYTES + 1))).strip():
                 yield from self._json_records(text, source, None)
-        elif (text := _decoded(first + stream.read(MAX_LENGTH + 1))).strip():
+        elif (text := _decoded("".join(head) + stream.read(MAX_LENGTH + 1))).strip():
             if kind == "auto" and self._holds_records(text):
                 yield from self._json_records(text, source, None)
             else:
