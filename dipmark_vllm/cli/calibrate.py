@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 def calibrate(
     corpus: Annotated[
         list[Path],
-        typer.Argument(metavar="CORPUS...", readable=False, help="Files or folders of human text."),
+        typer.Argument(metavar="CORPUS", readable=False, help="Files or folders of human text."),
     ],
     config: ConfigOption = None,
     rate: Annotated[

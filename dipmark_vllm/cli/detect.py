@@ -41,7 +41,7 @@ def detect(
     paths: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[FILE]...", readable=False, help="Files or folders. None, or -, is standard input."
+            metavar="FILE", readable=False, help="Files or folders. None, or -, is standard input."
         ),
     ] = None,
     config: ConfigOption = None,

@@ -100,7 +100,7 @@ def _refine(walk: Walk, span: Span, region: Span) -> Span:
             return span
         bottom = start + int(_falls(ratio[start : end + 1]).argmax())
         top = start + int(ratio[start : bottom + 1].argmax())
-        if ratio[top] - ratio[bottom] > 2 * _EDGE_NATS + math.log(end - start):
+        if ratio[top] - ratio[bottom] > _EDGE_NATS + math.log(end - start):
             sides = (low + start, low + top), (low + bottom, low + end)
             span = max(sides, key=lambda side: _z_score(walk, side))
             low, high = (low, low + bottom - 1) if span == sides[0] else (low + top + 1, high)

@@ -17,8 +17,7 @@ tokenizer_of = cache(load_tokenizer)
 
 
 def too_many(calibration):
-    """Among 72 intervals one may lie a little high by chance, so each gets a margin."""
-    return [level for level in calibration.levels[1:] if level.fresh.low > 1.5 * level.declared]
+    return [level for level in calibration.levels[1:] if level.fresh.low > level.declared]
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def test_human_text_between_passages_is_not_highlighted(detector):
     for seed, (gap, length) in enumerate([(0, 200), (120, 300), (3000, 150), (900, 600)]):
         text += noise(gap, seed)
         true.append((len(text), len(text) + length))
-        text += simulated(detector.keys[0], length, seed=seed)
+        text += simulated(detector.keys[0], length, free=0.8, seed=seed)
     found = [(passage.start, passage.end) for passage in detector.detect(text).passages]
     assert np.shape(found) == np.shape(true)
     assert np.abs(np.subtract(found, true)).max() < 30

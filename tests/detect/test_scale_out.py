@@ -32,6 +32,7 @@ def test_the_documented_ray_recipe(config, detector, tmp_path):
     # Without this file Ray asks cloud metadata addresses where it runs, even with usage statistics off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     environment = {**os.environ, **loopback_only, "HOME": str(tmp_path), "DIPMARK_CONFIG": str(config)}
+    environment["RAY_worker_niceness"] = "0"  # or a busy machine starves the workers
     command = [sys.executable, "scan.py", "corpus", "verdicts"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
