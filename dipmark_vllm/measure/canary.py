@@ -69,6 +69,8 @@ class Canary:
             with ThreadPoolExecutor(self.replies) as pool:
                 texts = list(pool.map(lambda number: self._reply(number, asked), range(self.replies)))
         except ServerError as error:
+            if error.status is None:  # it is down or swamped, and more requests would not help
+                raise
             if expected == "refused" and error.status == 400:
                 return True, "refused"
             return False, str(error)
