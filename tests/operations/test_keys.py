@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from dipmark_vllm import Detector
 from dipmark_vllm.config import KeyConfig
 from dipmark_vllm.errors import ConfigError, TokenizerError
 from dipmark_vllm.keystore import NewKey, activate_key, add_keys, create_config, retire_key
@@ -118,6 +119,18 @@ class TestRotation:
         assert (config.active, config.keys["first"].retired) == ([added], True)
         with pytest.raises(ConfigError, match="retired"):
             activate_key(path, "first")
+
+    def test_leaves_old_text_detectable_under_its_own_key(self, tmp_path, marked_ids):
+        path = tmp_path / "dipmark.toml"
+        old = create_config(
+            path, tiny_tokenizer(tmp_path / "words.json", *map(str, range(1000))), NewKey("old")
+        )
+        text = marked_ids(old.keys["old"].watermark)
+        rotate(path, key_id="new")
+        retire_key(path, "old")
+        texts = [text, marked_ids(KeyConfig.load(path).keys["new"].watermark)]
+        found = [(r.verdict, r.key_id, r.key_retired) for r in Detector.from_config(path).detect_many(texts)]
+        assert found == [("watermarked", "old", True), ("watermarked", "new", False)]
 
     def test_with_several_models(self, path, small, large):
         rotate(path, large, "large")

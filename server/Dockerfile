@@ -1,0 +1,18 @@
+# From the repository's root:  docker build -f server/Dockerfile -t dipmark-vllm:0.1.0 .
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
+
+# Serving needs no saved tokenizer, but `dipmark check` does, and one is too large for a Kubernetes Secret.
+# To build them in, add:  --build-context tokenizers=PATH/tokenizers
+FROM scratch AS tokenizers
+
+FROM ${VLLM_IMAGE}
+# Without the extra `serve`, so that the image's own vLLM stays as it is.
+RUN --mount=type=bind,target=/source uv pip install --system --no-cache /source
+COPY --from=tokenizers / /etc/dipmark/tokenizers/
+COPY server/one-gpu.yaml server/tensor-parallel.yaml /etc/vllm/
+
+# The image holds no key. Unless one is mounted here, the server does not start.
+ENV DIPMARK_CONFIG=/etc/dipmark/dipmark.toml
+EXPOSE 8000
+ENTRYPOINT ["dipmark", "serve"]
+CMD ["--vllm-config", "/etc/vllm/one-gpu.yaml", "--host", "0.0.0.0"]

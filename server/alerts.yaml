@@ -1,0 +1,62 @@
+# Prometheus alert rules. docs/deployment.md says what to do about each.
+groups:
+  - name: dipmark
+    rules:
+      # Also fires when the plugin is gone, and its metrics with it. If you run other vLLM servers that
+      # should not mark, leave them out with a selector on the first metric.
+      - alert: DipmarkNothingMarked
+        expr: |
+          sum by (job, instance) (increase(vllm:generation_tokens_total[15m])) > 1000
+          unless sum by (job, instance) (increase(dipmark_tokens_total{outcome="marked"}[15m])) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} generates text and marks none of it."
+
+      # Less than three standard deviations above chance, over a few thousand tokens or more.
+      - alert: DipmarkGreenAtChance
+        expr: |
+          (
+            sum by (job, instance) (increase(dipmark_green_total[30m]))
+            - sum by (job, instance) (increase(dipmark_expected_green_total[30m]))
+          ) / sqrt((sum by (job, instance) (increase(dipmark_expected_green_total[30m])) > 50000) / 2) < 3
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "The marked replies of {{ $labels.instance }} hold no more green than chance gives."
+
+      - alert: DipmarkWeakEvidence
+        expr: |
+          sum by (job) (increase(dipmark_reply_evidence_bucket{le=~"4|4\\.0"}[1h]))
+          / (sum by (job) (increase(dipmark_reply_evidence_count[1h])) > 100) > 0.5
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of marked replies are too weak to detect."
+
+      - alert: DipmarkManyUnmarked
+        expr: |
+          sum by (job, outcome) (increase(dipmark_requests_total{outcome=~"opted_out|unmarkable"}[1h]))
+          / on (job) group_left () (sum by (job) (increase(dipmark_requests_total[1h])) > 100) > 0.1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests go unmarked, as {{ $labels.outcome }}."
+
+      # These two need kube-state-metrics. One bad replica of several fails only some runs of the canary.
+      - alert: DipmarkCanaryFailed
+        expr: |
+          kube_job_failed{job_name=~"dipmark-check-.*", condition="true"} == 1
+          and on (namespace, job_name) time() - kube_job_created < 3600
+        labels: {severity: critical}
+        annotations:
+          summary: "`dipmark check` failed. See `kubectl logs job/{{ $labels.job_name }}`."
+
+      - alert: DipmarkCanarySilent
+        expr: |
+          time() - max by (namespace) (
+            {__name__=~"kube_cronjob_created|kube_cronjob_status_last_successful_time", cronjob="dipmark-check"}
+          ) > 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "`dipmark check` has not passed for an hour."

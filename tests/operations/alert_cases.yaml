@@ -1,0 +1,81 @@
+# For `promtool test rules`. Each alert meets a server that must raise it and others that must not.
+rule_files: [../../server/alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'vllm:generation_tokens_total{job="j",instance="healthy"}', values: 0+1000x60}
+      - {series: 'dipmark_tokens_total{job="j",instance="healthy",outcome="marked"}', values: 0+900x60}
+      - {series: 'vllm:generation_tokens_total{job="j",instance="idle"}', values: 5000+0x60}
+      - {series: 'vllm:generation_tokens_total{job="j",instance="no-plugin"}', values: 0+1000x60}
+      - {series: 'vllm:generation_tokens_total{job="j",instance="stuck"}', values: 0+1000x60}
+      - {series: 'dipmark_tokens_total{job="j",instance="stuck",outcome="marked"}', values: 900+0x60}
+      - {series: 'dipmark_tokens_total{job="j",instance="stuck",outcome="skipped"}', values: 0+900x60}
+    alert_rule_test:
+      - {alertname: DipmarkNothingMarked, eval_time: 5m, exp_alerts: []}
+      - alertname: DipmarkNothingMarked
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {job: j, instance: no-plugin, severity: critical}
+            exp_annotations: {summary: no-plugin generates text and marks none of it.}
+          - exp_labels: {job: j, instance: stuck, severity: critical}
+            exp_annotations: {summary: stuck generates text and marks none of it.}
+
+  - interval: 1m
+    input_series:
+      - {series: 'dipmark_green_total{job="j",instance="low-entropy"}', values: 0+2040x60}
+      - {series: 'dipmark_expected_green_total{job="j",instance="low-entropy"}', values: 0+2000x60}
+      - {series: 'dipmark_green_total{job="j",instance="quiet"}', values: 0+16x60}
+      - {series: 'dipmark_expected_green_total{job="j",instance="quiet"}', values: 0+16x60}
+      - {series: 'dipmark_green_total{job="j",instance="broken"}', values: 0+16010x60}
+      - {series: 'dipmark_expected_green_total{job="j",instance="broken"}', values: 0+16000x60}
+    alert_rule_test:
+      - alertname: DipmarkGreenAtChance
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {job: j, instance: broken, severity: critical}
+            exp_annotations: {summary: The marked replies of broken hold no more green than chance gives.}
+
+  - interval: 1m
+    input_series:
+      - {series: 'dipmark_reply_evidence_bucket{job="strong",le="4.0"}', values: 0+2x120}
+      - {series: 'dipmark_reply_evidence_bucket{job="strong",le="64.0"}', values: 0+10x120}
+      - {series: 'dipmark_reply_evidence_count{job="strong"}', values: 0+10x120}
+      - {series: 'dipmark_reply_evidence_bucket{job="weak",le="4.0"}', values: 0+8x120}
+      - {series: 'dipmark_reply_evidence_count{job="weak"}', values: 0+10x120}
+      - {series: 'dipmark_reply_evidence_bucket{job="quiet",le="4.0"}', values: 0+1x120}
+      - {series: 'dipmark_reply_evidence_count{job="quiet"}', values: 0+1x120}
+      - {series: 'dipmark_requests_total{job="j",outcome="marked"}', values: 0+70x120}
+      - {series: 'dipmark_requests_total{job="j",outcome="opted_out"}', values: 0+5x120}
+      - {series: 'dipmark_requests_total{job="j",outcome="unmarkable"}', values: 0+25x120}
+    alert_rule_test:
+      - alertname: DipmarkWeakEvidence
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {job: weak, severity: warning}
+            exp_annotations: {summary: 80% of marked replies are too weak to detect.}
+      - alertname: DipmarkManyUnmarked
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {job: j, outcome: unmarkable, severity: warning}
+            exp_annotations: {summary: "25% of requests go unmarked, as unmarkable."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'kube_job_failed{namespace="n",job_name="dipmark-check-1",condition="true"}', values: 1+0x120}
+      - {series: 'kube_job_created{namespace="n",job_name="dipmark-check-1"}', values: 0+0x120}
+      - {series: 'kube_cronjob_created{namespace="passing",cronjob="dipmark-check"}', values: 0+0x120}
+      - series: 'kube_cronjob_status_last_successful_time{namespace="passing",cronjob="dipmark-check"}'
+        values: 0+60x120
+      - {series: 'kube_cronjob_created{namespace="never",cronjob="dipmark-check"}', values: 0+0x120}
+    alert_rule_test:
+      - alertname: DipmarkCanaryFailed
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {namespace: "n", job_name: dipmark-check-1, condition: "true", severity: critical}
+            exp_annotations: {summary: "`dipmark check` failed. See `kubectl logs job/dipmark-check-1`."}
+      - {alertname: DipmarkCanaryFailed, eval_time: 90m, exp_alerts: []}
+      - alertname: DipmarkCanarySilent
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {namespace: never, severity: warning}
+            exp_annotations: {summary: "`dipmark check` has not passed for an hour."}

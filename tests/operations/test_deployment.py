@@ -1,0 +1,111 @@
+"""What can be checked of server/ without a container engine, a cluster or a GPU."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from dipmark_vllm import Detector
+from tests.support import dipmark
+
+ROOT = Path(__file__).parents[2]
+SERVER = ROOT / "server"
+VLLM_CONFIGS = ["one-gpu.yaml", "tensor-parallel.yaml"]
+KUBERNETES_VERSION = "1.33"
+
+pytestmark = pytest.mark.slow
+
+
+def manifest():
+    return {each["kind"]: each for each in yaml.safe_load_all((SERVER / "kubernetes.yaml").read_text())}
+
+
+def instruction(name):
+    return re.search(rf"^{name} (.*)", (SERVER / "Dockerfile").read_text(), re.MULTILINE)[1]
+
+
+def launches():
+    """The arguments of `dipmark serve` in each deployment, with the image's paths as this checkout's."""
+    pod = manifest()["Deployment"]["spec"]["template"]["spec"]
+    in_containers = [json.loads(instruction("CMD")), pod["containers"][0]["args"]]
+    every = [*in_containers, *(["--vllm-config", f"/etc/vllm/{name}"] for name in VLLM_CONFIGS)]
+    return [[word.replace("/etc/vllm", str(SERVER)) for word in words] for words in every]
+
+
+def test_vllm_accepts_every_deployments_arguments(monkeypatch):
+    monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
+    script = """
+import json, sys
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.reasoning import ReasoningParserManager
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+parser = FlexibleArgumentParser()
+ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+for words in json.loads(sys.argv[1]):
+    args = parser.parse_args(["serve", *words])
+    ServeSubcommand().validate(args)
+    assert args.reasoning_parser in ReasoningParserManager.list_registered()
+    print("parsed", args.model, args.tensor_parallel_size, args.host)
+"""
+    arguments = json.dumps(launches()).replace("--vllm-config", "--config")
+    done = subprocess.run([sys.executable, "-c", script, arguments], capture_output=True, text=True)
+    assert re.findall("parsed (.*)", done.stdout) == [
+        "Qwen/Qwen3-8B 1 0.0.0.0",
+        "Qwen/Qwen3-8B 1 0.0.0.0",
+        "Qwen/Qwen3-8B 1 None",
+        "Qwen/Qwen3-32B 4 None",
+    ], done.stderr
+
+
+@pytest.mark.parametrize("words", launches())
+def test_no_deployment_starts_without_a_key_config(words, tmp_path, monkeypatch):
+    assert json.loads(instruction("ENTRYPOINT")) == ["dipmark", "serve"]
+    monkeypatch.setenv("DIPMARK_CONFIG", str(tmp_path / "not-mounted.toml"))
+    done = dipmark("serve", *words, timeout=60)
+    assert done.returncode == 2
+    assert "dipmark keygen" in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_manifest_follows_the_kubernetes_schema():
+    resources = manifest()
+    assert set(resources) == {"Deployment", "Service", "CronJob"}
+    for resource in resources.values():
+        kubernetes_validate.validate(resource, KUBERNETES_VERSION, strict=True)
+    resources["Deployment"]["spec"]["replica"] = 2
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(resources["Deployment"], KUBERNETES_VERSION, strict=True)
+
+
+def test_pods_need_the_secret_and_mount_it_where_the_image_looks():
+    config = Path(instruction("ENV").removeprefix("DIPMARK_CONFIG="))
+    for spec in (manifest()["Deployment"]["spec"], manifest()["CronJob"]["spec"]["jobTemplate"]["spec"]):
+        pod = spec["template"]["spec"]
+        volume, mount = pod["volumes"][0], pod["containers"][0]["volumeMounts"][0]
+        assert volume["name"] == mount["name"]
+        assert not volume["secret"].get("optional")
+        assert Path(mount["mountPath"]) == (config if "subPath" in mount else config.parent)
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")
+def test_alerts_fire_when_they_should_and_not_otherwise():
+    cases = Path(__file__).with_name("alert_cases.yaml")
+    done = subprocess.run(["promtool", "test", "rules", cases], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    alerts = set(re.findall(r"alert: (\w+)", (SERVER / "alerts.yaml").read_text()))
+    assert alerts == set(re.findall(r"alertname: (\w+)", cases.read_text()))
+
+
+def test_the_client_example_gets_one_marked_reply(server):
+    command = [sys.executable, SERVER / "client.py", f"{server.url}/v1", "--max-tokens", "48", "--seed", "1"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    replies = {reply["id"]: reply["text"] for reply in map(json.loads, lines)}
+    detector = Detector.from_config(server.config, passage_search=False)
+    assert detector.detect(replies["marked"]).p_value < 1e-3 < detector.detect(replies["unmarked"]).p_value
