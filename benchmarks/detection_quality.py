@@ -58,7 +58,7 @@ def false_alarms(tokenizer: Tokenizer, name: str, texts: int, fresh_keys: int) -
     return calibrate(detector, pieces[:: max(len(pieces) // texts, 1)][:texts], fresh_keys=fresh_keys)
 
 
-def main(trials: int = 400, texts: int = 500, fresh_keys: int = 200) -> None:
+def main(trials: int = 400, texts: int = 400, fresh_keys: int = 100) -> None:
     tokenizers = {name: load_tokenizer(name) for name in TOKENIZERS}
     print(f"A passage in {HUMAN_TOKENS:,} human tokens: share found, median overlap")
     for scheme in ("layered", "paper"):

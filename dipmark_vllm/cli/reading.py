@@ -76,9 +76,9 @@ def with_progress(items: Iterable[T], doing: str, in_place: bool) -> Iterator[T]
     start = shown = monotonic()
     for count, item in enumerate(items, 1):
         yield item
-        if (now := monotonic()) - shown > interval:
+        if (now := monotonic()) - shown > interval and count > 1:
             shown = now
-            line = f"{doing}: {count:,} ({count / (now - start):,.0f} a second)"
+            line = f"{doing}: {count:,} in {now - start:,.0f} s"
             print(line + "\033[K" * in_place, end="\r" if in_place else "\n", file=sys.stderr)
     if in_place and shown > start:
         print("\033[K", end="", file=sys.stderr)

@@ -2,9 +2,10 @@
 
 import re
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from operator import itemgetter, length_hint
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,11 @@ _PIECE = 1 << 15
 _WORD_GAP = re.compile(r"(?<=\S) (?=\w)")
 
 
+class _Encoded(NamedTuple):
+    ids: Ids | None  # None where a row lacks this reading
+    tokens_before: list[int]  # each piece of a text, and its end
+
+
 class Batch:
     """Texts or lists of token ids. A row that is neither has an entry in `errors`, and no ids."""
 
@@ -34,7 +40,7 @@ class Batch:
         self.given = given
         self.errors: dict[int, DipmarkError] = {}
         self._clean: dict[int, str | Ids] = {}
-        self._ids: dict[tuple[int, bool], dict[int, Ids | None]] = {}
+        self._encoded: dict[tuple[int, bool], dict[int, _Encoded]] = {}
         for row, text in enumerate(given):
             try:
                 self._clean[row] = _checked(text, vocabulary)
@@ -43,7 +49,7 @@ class Batch:
 
     def ids(self, tokenizer: Tokenizer, rows: Iterable[int], repaired: bool = False) -> dict[int, Ids]:
         """The token ids of those `rows` that have this reading."""
-        known = self._ids.setdefault((id(tokenizer), repaired), {})
+        known = self._encoded.setdefault((id(tokenizer), repaired), {})
         rows = [row for row in rows if row in self._clean]
         texts = {}
         for row in rows:
@@ -52,9 +58,9 @@ class Batch:
                 if isinstance(reading, str):
                     texts[row] = reading
                 else:
-                    known[row] = reading
+                    known[row] = _Encoded(reading, [])
         known.update(zip(texts, _encode(tokenizer, texts.values()), strict=True))
-        return {row: ids for row in rows if (ids := known[row]) is not None}
+        return {row: ids for row in rows if (ids := known[row].ids) is not None}
 
     def offsets(
         self, tokenizer: Tokenizer, row: int, repaired: bool, tokens: NDArray[np.intp]
@@ -63,19 +69,8 @@ class Batch:
         given, reading = self.given[row], self._reading(row, repaired)
         if not isinstance(given, str) or not isinstance(reading, str):
             return tokens
-        starts: list[int] = []
-        tokens_before = characters_before = 0
-        for pieces in batched(_pieces(reading)):
-            encodings: list[Any] = tokenizer.encode_batch(pieces, add_special_tokens=False)
-            for piece, encoding in zip(pieces, encodings, strict=True):
-                wanted = tokens[len(starts) : np.searchsorted(tokens, tokens_before + len(encoding))]
-                starts += (
-                    characters_before + encoding.token_to_chars(at)[0] for at in wanted - tokens_before
-                )
-                tokens_before += len(encoding)
-                characters_before += len(piece)
-        starts += [len(reading)] * (len(tokens) - len(starts))
-        return original_offsets(given, CLEANING + REPAIRS * repaired, np.array(starts, np.intp))
+        starts = _token_starts(tokenizer, reading, self._encoded[id(tokenizer), repaired][row], tokens)
+        return original_offsets(given, CLEANING + REPAIRS * repaired, starts)
 
     def _reading(self, row: int, repaired: bool) -> str | Ids | None:
         clean = self._clean[row]
@@ -86,15 +81,16 @@ class Batch:
         return None
 
 
-def batched(items: Iterable[T], text_of: Callable[[T], object] = lambda item: item) -> Iterator[list[T]]:
+def batched(
+    items: Iterable[T], text_of: Callable[[T], object] = lambda item: item, limit: int = _BATCH_LENGTH
+) -> Iterator[list[T]]:
     """Lists that are large enough to vectorise and small enough to keep memory flat."""
     batch: list[T] = []
     length = 0
     for item in items:
         batch.append(item)
-        with suppress(TypeError):
-            length += len(text_of(item))  # type: ignore[arg-type]
-        if length >= _BATCH_LENGTH or len(batch) == _BATCH_TEXTS:
+        length += length_hint(text_of(item))
+        if length >= limit or len(batch) == _BATCH_TEXTS:
             yield batch
             batch, length = [], 0
     if batch:
@@ -126,17 +122,45 @@ def _checked(text: Text | DipmarkError, vocabulary: int) -> str | Ids:
     )
 
 
-def _encode(tokenizer: Tokenizer, texts: Iterable[str]) -> list[Ids]:
-    jobs: list[tuple[array[int], str]] = []
-    ids: list[array[int]] = []
-    for text in texts:
-        ids.append(array("I"))
-        jobs += ((ids[-1], piece) for piece in _pieces(text))
-    for group in batched(jobs, lambda job: job[1]):
+def _encode(tokenizer: Tokenizer, texts: Collection[str]) -> list[_Encoded]:
+    ids = [array("I") for _ in texts]
+    tokens_before = [[0] for _ in texts]
+    pieces = ((number, piece) for number, text in enumerate(texts) for piece in _pieces(text))
+    for group in batched(pieces, itemgetter(1), 2 * _BATCH_LENGTH):
         encodings = tokenizer.encode_batch_fast([piece for _, piece in group], add_special_tokens=False)
-        for (target, _), encoding in zip(group, encodings, strict=True):
-            target.fromlist(encoding.ids)
-    return [np.frombuffer(target, np.uint32) for target in ids]
+        for (number, _), encoding in zip(group, encodings, strict=True):
+            ids[number].fromlist(encoding.ids)
+            tokens_before[number].append(len(ids[number]))
+    return [
+        _Encoded(np.frombuffer(each, np.uint32), before)
+        for each, before in zip(ids, tokens_before, strict=True)
+    ]
+
+
+def _token_starts(
+    tokenizer: Tokenizer, text: str, encoded: _Encoded, tokens: NDArray[np.intp]
+) -> NDArray[np.intp]:
+    assert encoded.ids is not None
+    if (
+        len(tokens) == 2 and len(text) < _PIECE
+    ):  # one passage: decoding is quicker, where it gives the text back
+        prefixes = [tokenizer.decode(encoded.ids[:at].tolist(), skip_special_tokens=False) for at in tokens]
+        if all(map(text.startswith, prefixes)):
+            return np.array([len(prefix) for prefix in prefixes])
+    # Offsets slow a tokenizer down, so only the pieces that hold one of `tokens` are encoded again.
+    pieces = list(_pieces(text))
+    characters_before = np.cumsum([0, *map(len, pieces)])
+    cuts = tokens.searchsorted(encoded.tokens_before)
+    starts = np.full(len(tokens), len(text))
+    for numbers in batched(np.flatnonzero(np.diff(cuts)).tolist(), pieces.__getitem__):
+        encodings: list[Any] = tokenizer.encode_batch([pieces[n] for n in numbers], add_special_tokens=False)
+        for n, encoding in zip(numbers, encodings, strict=True):
+            inside = slice(cuts[n], cuts[n + 1])
+            starts[inside] = [
+                encoding.token_to_chars(at)[0] for at in tokens[inside] - encoded.tokens_before[n]
+            ]
+            starts[inside] += characters_before[n]
+    return starts
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -17,10 +17,12 @@ Step = Callable[[str], Iterable[Edit]]  # edits ascend and do not overlap
 
 _LINE_END = re.compile("\r\n?")
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060-\u2064\ufeff\ud800-\udfff]")
+_ODD_SPACE = re.compile("[\u00a0\u2000-\u200a]")
 _NOT_ASCII = re.compile("[\x00-\x7f]?[^\x00-\x7f]+")  # composition never reaches across such a run
-_PLAIN = dict(zip("‘’‚“”„\u00a0\u202f\u2028\u2029\f", "'''\"\"\"  \n\n\n", strict=True))
+_PLAIN = dict(zip("‘’‚“”„\u202f\u2028\u2029\f", "'''\"\"\" \n\n\n", strict=True))
 _PLAIN |= {"…": "...", "ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl"}
 _TYPESET = re.compile(f"[{''.join(_PLAIN)}]")
+_SPARE_SPACE = re.compile(r" (?<=\S )(?: *(?=\n)| +(?=\S))")
 _LIST_ITEM = re.compile(r"(?:[-*+•#>|]+|\d{1,3}[.)])\s|```")
 _WRAP_WIDTHS = range(30, 200)
 _FULL_LINE = 0.85  # of the width; in a proportional font, full lines differ in their number of characters
@@ -40,6 +42,11 @@ def _invisible(text: str) -> Iterable[Edit]:
             yield *match.span(), ""
 
 
+def _odd_spaces(text: str) -> Iterable[Edit]:
+    # Not left to the repairs: in place of every space, they would leave no trace of the mark to act on.
+    return () if text.isascii() else ((*match.span(), " ") for match in _ODD_SPACE.finditer(text))
+
+
 def _accents(text: str) -> Iterable[Edit]:
     if not unicodedata.is_normalized("NFC", text):
         for match in _NOT_ASCII.finditer(text):
@@ -56,7 +63,14 @@ def _margins(text: str) -> Iterable[Edit]:
 
 
 def _typography(text: str) -> Iterable[Edit]:
-    return ((*match.span(), _PLAIN[match[0]]) for match in _TYPESET.finditer(text))
+    return () if text.isascii() else ((*match.span(), _PLAIN[match[0]]) for match in _TYPESET.finditer(text))
+
+
+def _spare_spaces(text: str) -> Iterable[Edit]:
+    """At the end of a line, or doubled between words. A stray one or two are not worth a second reading."""
+    if text.count("  ") + text.count(" \n") > 2:
+        for match in _SPARE_SPACE.finditer(text):
+            yield *match.span(), "" if text[match.end()] == "\n" else " "
 
 
 def _wrapping(text: str) -> Iterable[Edit]:
@@ -82,8 +96,8 @@ def _is_wide(character: str) -> bool:
     return unicodedata.east_asian_width(character) in "WF" and not "가" <= character <= "힣"
 
 
-CLEANING: tuple[Step, ...] = (_line_ends, _invisible, _accents, _margins)
-REPAIRS: tuple[Step, ...] = (_typography, _wrapping)
+CLEANING: tuple[Step, ...] = (_line_ends, _invisible, _odd_spaces, _accents, _margins)
+REPAIRS: tuple[Step, ...] = (_typography, _spare_spaces, _wrapping)
 
 
 def rewrite(text: str, steps: Sequence[Step]) -> str:

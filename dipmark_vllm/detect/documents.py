@@ -36,7 +36,8 @@ def _pdf(data: bytes) -> Iterator[str]:
 
     logging.getLogger("pypdf").setLevel(logging.ERROR)
     for page in PdfReader(BytesIO(data)).pages:
-        yield page.extract_text().rstrip("\n") + "\n"
+        # A PDF has no spaces as such, and the gaps of justified lines come out as several.
+        yield re.sub(" +", " ", page.extract_text()).rstrip("\n") + "\n"
 
 
 def _html(data: bytes) -> Iterator[str]:

@@ -24,6 +24,7 @@ WHOLE_TEXT_SHARE = 0.75  # of the false-alarm rate; the windows share the rest e
 # Finer grids pay more for their windows than they gain, and coarser ones miss edges.
 _SHAPES = [(4, 5), (4, 6), (4, 7), *((4 << level, steps) for level in range(24) for steps in range(8, 16))]
 _TABLE_TOKENS = 2048  # up to here, looking every window up is faster than a loop over shapes
+_CORE_NATS = 3
 _PIECE_Z = 3.0
 _EDGE_NATS = 5  # the evidence it takes to call a text's first or last tokens unmarked
 
@@ -85,6 +86,7 @@ def cut_at(walk: Walk, span: Span, cuts: NDArray[np.intp]) -> list[Span]:
 
 def _refine(walk: Walk, span: Span, region: Span) -> Span:
     """The likeliest edges for a mark as strong as that in `span`, with no unmarked stretch inside."""
+    span = _core(walk, span)
     reach = span[1] - span[0]
     low, high = max(region[0], span[0] - reach), min(region[1], span[1] + reach)
     settled = False
@@ -111,6 +113,18 @@ def _refine(walk: Walk, span: Span, region: Span) -> Span:
             return low if from_first else low + start, high if to_last else low + end
         else:
             span, settled = (low + start, low + end), True  # once more, with the rate of these edges
+
+
+def _core(walk: Walk, span: Span) -> Span:
+    """`span`, or a far stronger part of it: many passages with gaps between can pass for one weak one."""
+    length = span[1] - span[0]
+    if length < 2 * LONG_TEXT:
+        return span
+    inside = walk[span[0] : span[1] + 1]
+    above_average = inside - np.linspace(inside[0], inside[-1], length + 1)
+    start, end, _ = best_window(above_average)
+    excess = max(_z_score(above_average, (start, end)), 0) ** 2 / (1 - (end - start) / (length + 1))
+    return (span[0] + start, span[0] + end) if excess / 2 > _CORE_NATS + math.log(length) else span
 
 
 def _falls(ratio: Walk) -> Walk:

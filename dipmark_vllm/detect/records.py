@@ -77,7 +77,7 @@ class Reader:
                     empty = False
                     yield record
             if empty:
-                raise DipmarkError("it is empty")
+                raise DipmarkError("it is empty, or has no records")
         except DipmarkError as error:
             yield Record(source, error)
         except OSError as error:

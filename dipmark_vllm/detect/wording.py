@@ -39,7 +39,7 @@ def findings(result: Detection) -> list[str]:
     if edits := result.certified_edits:
         lines.append(f"The verdict provably survives any {edits:,} token edit{'s' * (edits > 1)}.")
     if result.repaired:
-        lines.append("Hard wrapping and smart quotes were undone first; the p-value allows for that.")
+        lines.append("Wrapping, spacing or smart quotes were undone first; the p-value allows for that.")
     if paper := result.paper:
         bound, corrected = probability(paper.log10_kl_bound), probability(paper.best_gamma_log10_p)
         lines.append(f"The paper's score Φ is {paper.phi:.3f}, with a KL bound of {bound}.")

@@ -30,10 +30,11 @@ def curled(text):
         ACCENTED.replace("\n", "\r"),
         unicodedata.normalize("NFD", ACCENTED),
         f"\n \n{ACCENTED}\n\n",
+        ACCENTED.replace(" ", "\u00a0"),
         "\u200b".join(ACCENTED),
         "\u200d\u200c".join(ACCENTED),
     ],
-    ids=["BOM", "CRLF", "CR", "NFD", "blank lines", "zero-width spaces", "joiners"],
+    ids=["BOM", "CRLF", "CR", "NFD", "blank lines", "no-break spaces", "zero-width spaces", "joiners"],
 )
 def test_saving_changes_nothing(detector, saved):
     result, clean = detector.detect(saved), detector.detect(ACCENTED)
@@ -56,6 +57,11 @@ def test_repair_restores_the_score(detector, damage):
     )
     assert unrepaired < 0.87 * clean
     assert repaired > 0.97 * clean
+
+
+def test_spare_spaces_are_undone(detector):
+    typed = MARKED.replace(". ", ".  ").replace("\n\n", " \n\n")
+    assert detector.detect(typed).green == detector.detect(MARKED).green
 
 
 def test_a_second_reading_is_paid_for(detector):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.detection_quality import passage_trials
+from benchmarks.detection_texts import marked_ids, word_tokens
 from dipmark_vllm.detect import evidence, passages
 from dipmark_vllm.detect.result import Passage
 from tests.detect.samples import HUMAN, MARKED, simulated
@@ -29,6 +30,18 @@ def test_offsets_are_into_the_text_as_given(detector):
     assert abs(passage.end - len(before) - len(pasted)) < 150
 
 
+@pytest.mark.parametrize(
+    "before", [HUMAN[:3000].strip(), HUMAN[:3000] + "你好" * 5], ids=["ASCII", "split characters"]
+)
+def test_offsets_by_decoding_are_the_tokenizers_own(detector, before):
+    tokenizer = detector.keys[0].tokenizer
+    batch, encoding = detector.batch([before]), tokenizer.encode(before)
+    batch.ids(tokenizer, [0])
+    for at in range(len(encoding) - 12, len(encoding)):
+        offsets = batch.offsets(tokenizer, 0, False, np.array([5, at]))
+        assert offsets.tolist() == [encoding.offsets[5][0], encoding.offsets[at][0]]
+
+
 def test_human_text_between_passages_is_not_highlighted(detector):
     text, true = [], []
     for seed, (gap, length) in enumerate([(0, 200), (120, 300), (3000, 150), (900, 600)]):
@@ -38,6 +51,17 @@ def test_human_text_between_passages_is_not_highlighted(detector):
     found = [(passage.start, passage.end) for passage in detector.detect(text).passages]
     assert np.shape(found) == np.shape(true)
     assert np.abs(np.subtract(found, true)).max() < 30
+
+
+def test_many_passages_do_not_pass_for_one_weak_one(detector):
+    key = detector.keys[0]
+    replies = marked_ids(key.watermark, word_tokens(key.tokenizer), (40, 200))
+    text = np.hstack([np.reshape(noise(40 * 500), (40, 500)), replies]).ravel()
+    highlighted = np.zeros(len(text), bool)
+    for passage in detector.detect(text).passages:
+        highlighted[passage.start : passage.end] = True
+    human, marked = np.hsplit(highlighted.reshape(40, 700), [500])
+    assert human.mean() < 0.05 and marked.mean() > 0.9
 
 
 def test_a_text_marked_as_a_whole_loses_next_to_nothing(detector):
