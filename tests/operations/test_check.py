@@ -1,5 +1,6 @@
 import json
 import socket
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -7,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from dipmark_vllm.config import KeyConfig
 from dipmark_vllm.detect.detector import Detector, DetectorKey
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.measure.canary import judge_texts
+from dipmark_vllm.measure.canary import Canary, judge_texts
 from dipmark_vllm.measure.client import Client, ServerError, visible_text
 from dipmark_vllm.scheme import Watermark
 from tests.support import SECRET, dipmark, write_config
@@ -72,6 +73,23 @@ def test_replies_are_judged(marked_ids, marks, length, retired, expected, passed
     verdict = judge_texts(detector, texts, expected)
     assert verdict[0] == passed
     assert detail in verdict[1]
+
+
+def test_a_model_that_marks_only_its_reasoning_fails(config_file, marked_ids):
+    detector = Detector.from_config(config_file)
+    reasoning, answer = (detector.keys[0].tokenizer.decode(marked_ids(mark)) for mark in (MARK, STRANGER))
+    assert detector.detect(reasoning).verdict == "watermarked"
+
+    def chat(prompt, max_tokens, **fields):
+        if max_tokens < 1000:
+            return {"message": {"content": f"<think>{reasoning}"}, "finish_reason": "length"}
+        return {"message": {"content": f"<think>{reasoning}</think>{answer}"}, "finish_reason": "stop"}
+
+    # No model that is small enough for these tests reasons.
+    client = SimpleNamespace(model="model", model_card={}, status=lambda: None, chat=chat)
+    plain, opt_out = Canary(client, KeyConfig.load(config_file), detector).findings()
+    assert (plain.passed, opt_out.passed) == (False, True)
+    assert "no mark found" in plain.detail
 
 
 @pytest.mark.slow
