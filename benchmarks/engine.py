@@ -7,7 +7,6 @@ import argparse
 import json
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -27,7 +26,6 @@ ENGINES: dict[str, dict[str, Any]] = {
 SETTINGS: dict[str, dict[str, Any]] = {
     "none": {},
     "top-k 20, top-p 0.8": {"temperature": 0.7, "top_k": 20, "top_p": 0.8},
-    "top-p 0.9": {
         "temperature": 0.7,
         "top_p": 0.9,
     },  # random weights make this nucleus most of the vocabulary
@@ -75,7 +73,7 @@ def measure(engine: str, folder: Path, options: argparse.Namespace) -> None:
             off, on = (np.array(runs[marked]) for marked in (False, True))
             ratios, replies = on[:, 0] / off[:, 0], batch * options.repeats
             print(
-                f"| {engine} | {name} | {batch} | {np.median(off[:, 0]):,.0f} | {statistics.median(ratios):.3f} "
+                f"| {engine} | {name} | {batch} | {np.median(off[:, 0]):,.0f} | {np.median(ratios):.3f} "
                 f"({ratios.min():.3f} to {ratios.max():.3f}) | {on[:, 1].sum():.0f} and {off[:, 1].sum():.0f} "
                 f"of {replies} |",
                 flush=True,

@@ -4,6 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
+from dipmark_vllm.plugin.launch import CPU_ENVIRONMENT
 from tests.support import write_config
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -11,7 +12,8 @@ settings.load_profile("seeded")
 
 HAS_GPU = shutil.which("nvidia-smi") is not None and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+    os.environ.update(CPU_ENVIRONMENT)  # read when Triton and vLLM are first imported
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
 
 
 def pytest_runtest_setup(item):
@@ -33,5 +35,7 @@ def config_file(tmp_path):
 def server(tmp_path_factory):
     from tests.server import serving
 
-    with serving(write_config(tmp_path_factory.mktemp("server") / "dipmark.toml")) as running:
+    config = write_config(tmp_path_factory.mktemp("server") / "dipmark.toml")
+    # Small blocks, so that short prompts reach the prefix cache.
+    with serving(config, "--block-size", 32, "--tool-call-parser", "hermes") as running:
         yield running

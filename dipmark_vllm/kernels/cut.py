@@ -29,9 +29,8 @@ def _pivot(low: tl.tensor, high: tl.tensor, SHARE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _narrow(bracket: tl.tuple, pivot: tl.tensor, weights: tl.tensor, budget: tl.tensor) -> tl.tuple:
+def _narrow(bracket: tl.tuple, pivot: tl.tensor, weight: tl.tensor, budget: tl.tensor) -> tl.tuple:
     low, ceiling, above = bracket
-    weight = tl.sum(weights)
     short = (weight < budget) & (pivot > low)
     lowers = short & (pivot < ceiling)
     low = tl.where(short, low, tl.maximum(low, pivot))
@@ -56,14 +55,17 @@ def find_cut(
     high = peak
     # The cut is in [low, ceiling), and `above` is the weight from `ceiling` up.
     ceiling, above = tl.full((), _UNBOUNDED, tl.float32), tl.zeros((), tl.float32)
+    first_tile = load_tile(row, 0, VOCAB, WIDTH, TILE)[2]
     while low < high:
         pivot1, pivot2 = _pivot(low, high, 0.2), _pivot(low, high, 0.4)
         pivot3, pivot4 = _pivot(low, high, 0.6), _pivot(low, high, 0.8)
         zeros = tl.zeros((TILE, WIDTH), tl.float32)
         from1, from2, from3, from4 = zeros, zeros, zeros, zeros
         least, most = zeros + _UNBOUNDED, zeros + NO_LOGIT
-        for first in range(0, length, TILE):
-            x = load_tile(row, first, VOCAB, WIDTH, TILE)[2]
+        upcoming = first_tile
+        for following in range(TILE, length + TILE, TILE):
+            # Loading a tile ahead hides its latency.
+            x, upcoming = upcoming, load_tile(row, following, VOCAB, WIDTH, TILE)[2]
             weight = mass_of(x, peak, scale)
             from1 = tl.where(x >= pivot1, from1 + weight, from1)
             from2 = tl.where(x >= pivot2, from2 + weight, from2)
@@ -71,12 +73,17 @@ def find_cut(
             from4 = tl.where(x >= pivot4, from4 + weight, from4)
             least = tl.where(x >= low, tl.minimum(least, x), least)
             most = tl.where(x < ceiling, tl.maximum(most, x), most)
+        # Joined, reductions share one round of barriers.
+        odd, even = tl.split(tl.sum(tl.sum(tl.join(tl.join(from1, from3), tl.join(from2, from4)), 1), 0))
+        weight1, weight3 = tl.split(odd)
+        weight2, weight4 = tl.split(even)
+        negated_lowest, highest = tl.split(tl.max(tl.max(tl.join(-least, most), 1), 0))
         # Moving the ends onto real logits ends the search as soon as one value is left.
-        bracket = _narrow((tl.min(least), ceiling, above), pivot1, from1, budget)
-        bracket = _narrow(bracket, pivot2, from2, budget)
-        bracket = _narrow(bracket, pivot3, from3, budget)
-        low, ceiling, above = _narrow(bracket, pivot4, from4, budget)
-        high = tl.minimum(tl.max(most), ceiling)
+        bracket = _narrow((-negated_lowest, ceiling, above), pivot1, weight1, budget)
+        bracket = _narrow(bracket, pivot2, weight2, budget)
+        bracket = _narrow(bracket, pivot3, weight3, budget)
+        low, ceiling, above = _narrow(bracket, pivot4, weight4, budget)
+        high = tl.minimum(highest, ceiling)
     ties = tl.ceil(tl.div_rn(budget - above, mass_of(low, peak, scale)))
     return low, tl.minimum(tl.maximum(ties, 1.0), ALL_TIES).to(tl.int32)
 

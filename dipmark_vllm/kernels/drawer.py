@@ -8,7 +8,6 @@ import torch
 import triton
 
 from dipmark_vllm.kernels import records
-from dipmark_vllm.kernels.history import history_kernel
 from dipmark_vllm.kernels.nucleus import nucleus_kernel
 from dipmark_vllm.kernels.one_hot import one_hot_kernel
 from dipmark_vllm.kernels.particles import particles_kernel
@@ -25,11 +24,12 @@ class Tiles(NamedTuple):
 
     summary: int = 4096
     summary_warps: int = 4
-    nucleus: int = 4096
+    nucleus: int = 2048
     nucleus_warps: int = 16
+    nucleus_registers: int = 64  # so that two rows share a multiprocessor
     particles: int = 2048
-    particles_warps: int = 4
-    reweight_warps: int = 1
+    particles_warps: int = 2
+    reweight_warps: int = 4
     one_hot: int = 4096
 
 
@@ -42,7 +42,6 @@ class Scratch(NamedTuple):
     plans: torch.Tensor
     particle_tokens: torch.Tensor
     particle_masses: torch.Tensor
-    particle_h: torch.Tensor
 
 
 class TritonDrawer:
@@ -104,24 +103,23 @@ class TritonDrawer:
         search_steps = (chunks - 1).bit_length()
         # Only speculative steps have more rows than slots.
         s = self.scratch if rows <= len(self.scratch.plans) else self._allocate(rows)
-        particles = (s.particle_tokens, s.particle_masses, s.particle_h)
+        particles = (s.particle_tokens, s.particle_masses)
         drawn = torch.empty(rows, dtype=torch.int64, device=self._device)
 
         # fmt: off
-        history_kernel[(rows,)](
-            requests, slots, positions, input_ids, draft_depths, self._token_ids, self._histories,
-            self._cursors, s.texture_keys, rows, self._token_ids.shape[1], self._rows_per_request,
-        )
-        summary_kernel[(rows, -(-chunks * width // tiles.summary))](
-            logits, stride, requests, slots, s.chunk_peaks, s.chunk_masses,
-            *shape, tiles.summary // width, num_warps=tiles.summary_warps,
+        summary_kernel[(rows, 1 + -(-chunks * width // tiles.summary))](
+            logits, stride, requests, slots, positions, input_ids, draft_depths, rows, self._token_ids,
+            self._histories, self._cursors, self._token_ids.shape[1], s.texture_keys, s.chunk_peaks,
+            s.chunk_masses, *shape, tiles.summary // width, self._rows_per_request,
+            num_warps=tiles.summary_warps,
         )
         nucleus_kernel[(rows,)](
             logits, stride, requests, slots, s.chunk_peaks, s.chunk_masses, s.shortlists, s.chunk_weights,
-            s.plans, *shape, 1 << search_steps, tiles.nucleus // width, num_warps=tiles.nucleus_warps,
+            s.plans, *shape, 1 << search_steps, tiles.nucleus // width, 
+            num_warps=tiles.nucleus_warps, maxnreg=tiles.nucleus_registers,
         )
         particles_kernel[(rows, records.PARTICLES.value * width // tiles.particles)](
-            logits, stride, requests, slots, positions, s.texture_keys, s.chunk_weights, s.plans, *particles,
+            logits, stride, requests, slots, positions, s.chunk_weights, s.plans, *particles,
             *shape, search_steps, tiles.particles // width, num_warps=tiles.particles_warps,
         )
         reweight_kernel[(rows,)](
@@ -142,7 +140,7 @@ class TritonDrawer:
             (torch.int32, records.MAX_WINDOW.value),
             *((dtype, self._chunks) for dtype in (torch.float32, torch.float32, torch.int32, torch.int32)),
             (torch.float64, records.PLAN_FIELDS.value),
-            *((dtype, particles) for dtype in (torch.int32, torch.float32, torch.int64)),
+            *((dtype, particles) for dtype in (torch.int32, torch.float32)),
         )
         return Scratch(*(torch.empty(rows, size, dtype=dtype, device=self._device) for dtype, size in layout))
 

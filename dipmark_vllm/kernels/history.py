@@ -12,7 +12,6 @@ from dipmark_vllm.kernels.records import (
     ADMISSION,
     MAX_WINDOW,
     PROMPT_LENGTH,
-    REQUEST_FIELDS,
     SECRET_STATE,
     WINDOW,
 )
@@ -64,35 +63,24 @@ def _contains(
     return found
 
 
-@triton.jit(
-    do_not_specialize=["row_count"],
-    do_not_specialize_on_alignment=["slots", "positions", "input_ids", "draft_depths"],
-)
-def history_kernel(
-    requests: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    input_ids: tl.tensor,
-    draft_depths: tl.tensor,
-    token_ids: tl.tensor,  # [slots, max_length], often in host memory
-    histories: tl.tensor,  # [slots, 2 * max_length]
-    cursors: tl.tensor,  # [slots, 2]: whose history the slot holds, and how many positions of it
-    texture_keys: tl.tensor,  # out [rows, MAX_WINDOW], starting with -1 where the row is sampled unmarked
-    row_count: tl.tensor,
+@triton.jit
+def find_texture_keys(
+    request: tl.tensor,
+    row: tl.tensor,  # the request's first
+    batch: tl.tuple,  # positions, input ids and draft depths, and how many rows they have
+    token_ids: tl.tensor,  # the slot's [max_length], often in host memory
+    cells: tl.tensor,  # the slot's [2 * max_length]
+    cursor: tl.tensor,  # whose history the cells hold, and how many positions of it
     max_length: tl.tensor,
+    texture_keys: tl.tensor,  # out [rows, MAX_WINDOW], all -1 where the row is sampled unmarked
     ROWS_PER_REQUEST: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
-    slot = tl.load(slots + row).to(tl.int64)
-    request = requests + slot * REQUEST_FIELDS
+    positions, input_ids, draft_depths, row_count = batch
     admission = tl.load(request + ADMISSION)
-    if (admission == 0) | (tl.load(draft_depths + row) != 0):
-        return
     window, prompt_length = tl.load(request + WINDOW), tl.load(request + PROMPT_LENGTH)
-    reply = token_ids + slot * max_length + prompt_length
+    reply = token_ids + prompt_length
     length = tl.maximum(tl.load(positions + row) + 1 - prompt_length, 0)
     cell_count = 2 * max_length
-    cells = histories + slot * cell_count
     lane = tl.arange(0, MAX_WINDOW)[None, :]
 
     # This request's rows follow each other, and row d assumes d draft tokens.
@@ -104,15 +92,15 @@ def history_kernel(
     keys += tl.load(input_ids + row + 1 + index - length, mask=wanted & (index >= length), other=0)
     is_whole = is_own & (length + depth >= window) & (tl.min(keys, 1) >= 0)
 
-    recorded = tl.load(cursors + 2 * slot + 1)
-    if (tl.load(cursors + 2 * slot) != admission) | (recorded > length):
+    recorded = tl.load(cursor + 1)
+    if (tl.load(cursor) != admission) | (recorded > length):
         recorded = tl.zeros_like(recorded)
         for first in range(0, cell_count, _CLEAR):
             cleared = first + tl.arange(0, _CLEAR)
             tl.store(cells + cleared, 0, mask=cleared < cell_count)
     tl.debug_barrier()
-    tl.store(cursors + 2 * slot, admission)
-    tl.store(cursors + 2 * slot + 1, length)
+    tl.store(cursor, admission)
+    tl.store(cursor + 1, length)
     for oldest in range(tl.maximum(recorded, window), length, _CATCH_UP):
         past = oldest + tl.arange(0, _CATCH_UP)
         present = (past < length)[:, None] & (lane < window)

@@ -1,4 +1,4 @@
-"""The particles that stand for a row's distribution: a token, a mass and a keyed value each.
+"""The particles that stand for a row's distribution: a token and a mass each.
 
 Up to EXACT survivors are each one particle, in the order of their ids. Beyond that the head's tokens keep
 their mass, and systematic resampling gives each tail token its own mass on average.
@@ -13,17 +13,14 @@ from dipmark_vllm.kernels.records import (
     HEAD_CHUNKS,
     LAST_TIE,
     LEVEL,
-    MAX_WINDOW,
     PARTICLE_COUNT,
     PARTICLES,
     PEAK,
     PLAN_FIELDS,
-    SECRET_STATE,
     TAIL_MASS,
-    WINDOW,
     row_request,
 )
-from dipmark_vllm.kernels.siphash import keyed_values, noise
+from dipmark_vllm.kernels.siphash import noise
 from dipmark_vllm.kernels.summary import bits_per_logit, load_chunks, mass_of
 from dipmark_vllm.scheme.request import NOISE_BITS
 
@@ -51,12 +48,10 @@ def particles_kernel(
     requests: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
-    texture_keys: tl.tensor,
     chunk_weights: tl.tensor,
     plans: tl.tensor,
     particle_tokens: tl.tensor,  # out [rows, PARTICLES]
     particle_masses: tl.tensor,  # likewise
-    particle_h: tl.tensor,  # likewise
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -103,7 +98,3 @@ def particles_kernel(
     out = row * PARTICLES + particles
     tl.store(particle_tokens + out, tokens)
     tl.store(particle_masses + out, tl.where(in_tail & (mass > 0), share, mass))
-    h = keyed_values(
-        request + SECRET_STATE, texture_keys + row * MAX_WINDOW, tl.load(request + WINDOW), tokens
-    )
-    tl.store(particle_h + out, h.to(tl.int64))

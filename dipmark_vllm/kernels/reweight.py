@@ -12,16 +12,19 @@ from dipmark_vllm.kernels.records import (
     PARTICLE_COUNT,
     PARTICLES,
     PLAN_FIELDS,
+    SECRET_STATE,
+    WINDOW,
     real_field,
     row_request,
 )
-from dipmark_vllm.kernels.siphash import noise
+from dipmark_vllm.kernels.siphash import keyed_values, noise
 from dipmark_vllm.scheme import reweight
 from dipmark_vllm.scheme.request import NOISE_BITS
 
 _ALPHA_SCALE = tl.constexpr(reweight.ALPHA_SCALE)
 _ALPHA_POWER = tl.constexpr(reweight.ALPHA_POWER)
 _NEGLIGIBLE_MASS = tl.constexpr(reweight.NEGLIGIBLE_MASS)
+_WARP = tl.constexpr(32)
 _NOISE_BITS = tl.constexpr(NOISE_BITS)
 
 
@@ -31,7 +34,8 @@ def _layered(p: tl.tensor, h: tl.tensor, layers: tl.tensor) -> tl.tensor:
     for layer in range(layers):
         green = (bits & bit) != 0
         bit <<= 1
-        green_mass, red_mass = tl.sum(tl.where(green, p, 0.0), 0), tl.sum(tl.where(green, 0.0, p), 0)
+        # Joined, the two sums share one round of barriers.
+        green_mass, red_mass = tl.split(tl.sum(tl.join(tl.where(green, p, 0.0), tl.where(green, 0.0, p)), 0))
         balance = tl.exp2(tl.log2(4 * green_mass * red_mass) * _ALPHA_POWER)
         alpha = tl.rsqrt((layers - layer).to(tl.float32)) * _ALPHA_SCALE * balance
         moved = tl.minimum(alpha, tl.minimum(green_mass, red_mass))
@@ -59,29 +63,31 @@ def _mass_beyond(p: tl.tensor, h: tl.tensor, mark: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pick(
+def _draw(
+    tokens: tl.tensor,
     masses: tl.tensor,
-    keyed: tl.tensor,
     count: tl.tensor,
     request: tl.tensor,
-    is_fresh: tl.tensor,
+    texture_key: tl.tensor,
     uniform: tl.tensor,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Reweight `masses` in place, and return the index of the particle drawn."""
+    """Reweight `masses` in place, and return the token drawn."""
     particles = tl.arange(0, SIZE)
     p = tl.load(masses + particles, mask=particles < count, other=0.0)
-    h = tl.load(keyed + particles, mask=particles < count, other=0).to(tl.uint64)
     p /= tl.sum(p, 0)
-    layers, alpha = tl.load(request + LAYERS).to(tl.int32), real_field(request, ALPHA)
-    if is_fresh & (layers > 0):
-        p = _layered(p, h, layers)
-    elif is_fresh:
-        p = _mass_beyond(p, h, alpha) + _mass_beyond(p, h, 1 - alpha)
+    if tl.load(texture_key) >= 0:
+        candidates = tl.load(tokens + particles, mask=particles < count, other=0)
+        h = keyed_values(request + SECRET_STATE, texture_key, tl.load(request + WINDOW), candidates)
+        layers, alpha = tl.load(request + LAYERS).to(tl.int32), real_field(request, ALPHA)
+        if layers > 0:  # noqa: SIM108  # Triton would compute both sides of an expression
+            p = _layered(p, h, layers)
+        else:
+            p = _mass_beyond(p, h, alpha) + _mass_beyond(p, h, 1 - alpha)
     tl.store(masses + particles, p)
     wide = p.to(tl.float64)
     reached = (p > 0) & (tl.cumsum(wide, 0) - wide <= uniform * tl.sum(wide, 0))
-    return tl.max(tl.where(reached, particles, 0), 0)
+    return tl.load(tokens + tl.max(tl.where(reached, particles, 0), 0))
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
@@ -93,7 +99,6 @@ def reweight_kernel(
     plans: tl.tensor,
     particle_tokens: tl.tensor,
     particle_masses: tl.tensor,  # become the marked probabilities
-    particle_h: tl.tensor,
     drawn: tl.tensor,  # out [rows]: -1 for a row that is not ours, and 0 for one with no possible token
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -103,11 +108,13 @@ def reweight_kernel(
     if ~is_ours | (count == 0):
         tl.store(drawn + row, tl.where(is_ours, 0, -1))
         return
-    is_fresh = tl.load(texture_keys + row * MAX_WINDOW) >= 0
     uniform = (noise(request, tl.load(positions + row)) >> (64 - _NOISE_BITS)).to(tl.float64) / 2**_NOISE_BITS
-    masses, keyed = particle_masses + row * PARTICLES, particle_h + row * PARTICLES
-    if count <= EXACT:
-        picked = _pick(masses, keyed, count, request, is_fresh, uniform, EXACT)
+    tokens, masses = particle_tokens + row * PARTICLES, particle_masses + row * PARTICLES
+    texture_key = texture_keys + row * MAX_WINDOW
+    if count <= _WARP:  # sums within a warp need no barrier
+        token = _draw(tokens, masses, count, request, texture_key, uniform, _WARP)
+    elif count <= EXACT:
+        token = _draw(tokens, masses, count, request, texture_key, uniform, EXACT)
     else:
-        picked = _pick(masses, keyed, count, request, is_fresh, uniform, PARTICLES)
-    tl.store(drawn + row, tl.load(particle_tokens + row * PARTICLES + picked))
+        token = _draw(tokens, masses, count, request, texture_key, uniform, PARTICLES)
+    tl.store(drawn + row, token)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from dipmark_vllm.kernels.history import find_texture_keys
 from dipmark_vllm.kernels.records import ADMISSION, TEMPERATURE, real_field, row_request
 
 NO_LOGIT = tl.constexpr(float("-inf"))
@@ -31,24 +32,46 @@ def mass_of(x: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
     return tl.exp2((x - tl.maximum(peak, -_HIGHEST)) * scale)
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots"])
+@triton.jit(
+    do_not_specialize=["row_count", "max_length"],
+    do_not_specialize_on_alignment=["slots", "positions", "input_ids", "draft_depths"],
+)
 def summary_kernel(
     logits: tl.tensor,
     row_stride: tl.tensor,
     requests: tl.tensor,
     slots: tl.tensor,
+    positions: tl.tensor,
+    input_ids: tl.tensor,
+    draft_depths: tl.tensor,
+    row_count: tl.tensor,
+    token_ids: tl.tensor,  # [slots, max_length]
+    histories: tl.tensor,  # [slots, 2 * max_length]
+    cursors: tl.tensor,  # [slots, 2]
+    max_length: tl.tensor,
+    texture_keys: tl.tensor,  # out [rows, MAX_WINDOW]
     chunk_peaks: tl.tensor,  # out [rows, CHUNKS]
     chunk_masses: tl.tensor,  # out [rows, CHUNKS]
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNKS: tl.constexpr,
     TILE: tl.constexpr,
+    ROWS_PER_REQUEST: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     request = row_request(requests, slots, row)
     if tl.load(request + ADMISSION) == 0:
         return
-    chunks = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    # The history mostly waits for host memory, so it rides along as one more program of the row.
+    if tl.program_id(1) == 0:
+        if tl.load(draft_depths + row) == 0:
+            slot, batch = tl.load(slots + row), (positions, input_ids, draft_depths, row_count)
+            own = (token_ids + slot * max_length, histories + slot * 2 * max_length, cursors + slot * 2)
+            find_texture_keys(
+                request, row, batch, own[0], own[1], own[2], max_length, texture_keys, ROWS_PER_REQUEST
+            )
+        return
+    chunks = (tl.program_id(1) - 1) * TILE + tl.arange(0, TILE)
     exists = chunks < CHUNKS
     x = load_chunks(logits + row * row_stride, chunks, exists, VOCAB, WIDTH)
     peaks = tl.max(x, 1)

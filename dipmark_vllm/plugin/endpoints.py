@@ -1,11 +1,13 @@
 """Our routes on vLLM's server. vLLM loads an endpoint plugin only if VLLM_PLUGINS names it."""
 
+import os
 from argparse import Namespace
 from typing import Any
 
 from fastapi import FastAPI, HTTPException
 from starlette.datastructures import State
 
+from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.plugin.served import ServedKeys, served_keys
 
 
@@ -39,3 +41,23 @@ class Endpoints:
             "scheme": key.scheme,
             "key_fingerprint": key.fingerprint,
         }
+
+
+class DetectorEndpoints:
+    """The verifier's routes. Off unless named, because a detector helps whoever can reach it scrub the mark."""
+
+    name = "dipmark_detector"
+    required_tasks = None
+
+    def attach_router(self, app: FastAPI) -> None:
+        from dipmark_vllm.detect import Detector
+        from dipmark_vllm.detect.remote import is_loopback
+        from dipmark_vllm.detect.service import detection_router
+
+        args = app.state.args
+        if not (args.api_key or os.environ.get("VLLM_API_KEY") or is_loopback(args.host or "")):
+            raise DipmarkError("The detector needs --api-key or VLLM_API_KEY on any address but loopback.")
+        app.include_router(detection_router(Detector.from_config(None)))
+
+    async def init_state(self, engine_client: Any, state: State, args: Namespace) -> None:
+        pass

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from triton.runtime import interpreter
 
 from dipmark_vllm.kernels import TritonDrawer, records
 from dipmark_vllm.kernels.drawer import Tiles
@@ -13,6 +14,26 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 # The interpreter pays by the operation and not by the element, so it gets large tiles.
 TILES = Tiles() if ON_GPU else Tiles(summary=1 << 18, nucleus=1 << 16, particles=8192, one_hot=1 << 18)
 BACKENDS = ["numpy", "triton"]
+
+
+def patch_once_a_launch():
+    """Speed only: the interpreter patches `tl` again for every function that a kernel calls."""
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    def fresh_launch(*arguments, **options):
+        scopes.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, fresh_launch
+
+
+if not ON_GPU:
+    patch_once_a_launch()
 
 
 def secret(number):

@@ -1,0 +1,130 @@
+"""The processor inside vLLM's real sampler."""
+
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from dipmark_vllm.scheme import Request, Sampling, draw
+from tests.draw.rig import BACKENDS, DEVICE, ON_GPU, Rig, request
+from tests.engine.rig import KEYS, SamplingParams, sampler_rig, validated
+
+VOCAB = 600
+LOGITS = np.random.default_rng(0).normal(-3, 1, VOCAB).astype(np.float32)
+LOGITS[[17, 599, 3, 250, 251, 90]] = 4, 3.6, 3.1, 2.9, 2.2, 2
+SETTINGS = [
+    Sampling(1.2),  # every token survives, so the kernels resample
+    Sampling(1.5, top_p=0.9),  # and here most do
+    Sampling(top_k=4),
+    Sampling(0.7, top_p=0.9),
+    Sampling(min_p=0.2),
+    Sampling(0.8, top_k=5, top_p=0.85),
+    Sampling(1.3, min_p=0.05, top_k=20, top_p=0.8),
+]
+
+
+def vllms_distribution(sampling):
+    rig = sampler_rig("vllm", [SamplingParams(**asdict(sampling))], [[1]], VOCAB)
+    processed = rig.sampler.apply_sampling_params(torch.tensor(LOGITS[None], device=DEVICE), *rig.layout)
+    return processed[0].double().softmax(0).cpu().numpy()
+
+
+def follows(tokens, p):
+    """No token outside the nucleus, and a chi-squared test over bins of at least an eighth of the mass."""
+    order = np.argsort(-p)
+    bins = np.empty(VOCAB, int)
+    bins[order] = np.unique(np.minimum((np.cumsum(p[order]) - p[order]) // 0.125, 7), return_inverse=True)[1]
+    expected = np.bincount(bins, p)
+    observed = np.bincount(bins[tokens], minlength=len(expected))
+    return bool((p[tokens] > 0).all()), chisquare(
+        observed[expected > 0], len(tokens) * expected[expected > 0]
+    )[1] > 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampling", SETTINGS, ids=str)
+@pytest.mark.parametrize("scheme", ["layered", "paper"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_over_keys_the_draw_is_vllms(backend, scheme, sampling):
+    keys = 1000 if backend == "numpy" else 20_000 if ON_GPU else 50
+    rig = Rig(backend, VOCAB, keys)
+    for slot in range(keys):
+        rig.admit(slot, request(slot, sampling, scheme=scheme))
+    assert follows(rig.draw(np.tile(LOGITS, (keys, 1))), vllms_distribution(sampling)) == (True, True)
+
+
+@pytest.mark.parametrize("scheme", ["layered", "paper"])
+def test_the_control_that_reweights_before_truncation_fails(scheme):
+    sampling, rng, drawn = Sampling(0.7, top_p=0.9), np.random.default_rng(0), []
+    tokens, p = Sampling().distribution(LOGITS)
+    for number in range(1000):
+        with np.errstate(divide="ignore"):
+            early = np.log(request(number, scheme=scheme).watermark.reweight((1, 2, 3), tokens, p).clip(0))
+        drawn.append(draw(*sampling.distribution(early), rng.random()))
+    assert not all(follows(np.array(drawn), vllms_distribution(sampling)))
+
+
+@pytest.mark.parametrize("path", ["plain", "shortcut"])
+def test_a_mixed_batch(path):
+    """Marked rows get the reference's token on both paths; the others get what vLLM alone gives them."""
+    marked = [
+        {"temperature": 0.7, "top_p": 0.9},
+        {"top_k": 30, "extra_args": {"dipmark_key": "other"}},
+        {"min_p": 0.01, "logit_bias": {5: 7.0}},
+    ]
+    unmarked = [
+        {"watermarking": False, "top_k": 50},
+        {"temperature": 0},
+        {"top_k": 1},
+        {"watermarking": False},
+    ]
+    settings = (marked + unmarked) * 3
+    params = [validated(seed=seed, **each) for seed, each in enumerate(settings)]
+    sent = [repr(each) for each in params]
+    rng = np.random.default_rng(1)
+    replies, logits = (
+        rng.integers(0, VOCAB, (len(params), 5)).tolist(),
+        rng.normal(0, 2, (len(params), VOCAB)),
+    )
+    logits = torch.tensor(logits, device=DEVICE).float()
+
+    expected = sampler_rig("vllm", params, replies, VOCAB).sample(logits.clone()).tolist()
+    for row, each in enumerate(params):
+        if settings[row] in marked:
+            watermark = KEYS[each.extra_args.get("dipmark_key", "main")].watermark
+            sampling = Sampling(each.temperature, each.min_p, each.top_k, each.top_p)
+            biased = logits[row].cpu().numpy() + 7.0 * (np.arange(VOCAB) == 5) * bool(each.logit_bias)
+            expected[row] = Request(watermark, sampling, row, 1).next_token(
+                biased, 5, replies[row][-watermark.window :]
+            )
+    raw = logits.clone()
+    assert sampler_rig(path, params, replies, VOCAB).sample(logits).tolist() == expected
+    assert torch.equal(logits, raw)  # raw logprobs are taken from these
+    assert [repr(each) for each in params] == sent
+
+
+@pytest.mark.parametrize("path", ["plain", "shortcut"])
+def test_a_batch_without_a_marked_request_launches_nothing(path):
+    rig = sampler_rig(
+        path, [validated(watermarking=False, top_k=5), validated(temperature=0)], [[1], [2]], VOCAB
+    )
+    rig.sampler.logits_processors[-1].drawer = None
+    assert rig.sample(torch.tensor(np.tile(LOGITS, (2, 1)), device=DEVICE))[1] == 17
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["plain", "shortcut"])
+def test_a_step_never_waits_for_the_gpu(path):
+    params = [validated(top_p=0.9), validated(), validated(temperature=0)]
+    rig = sampler_rig(path, params, [[1, 2, 3]] * 3, VOCAB)
+    logits = torch.tensor(np.tile(LOGITS, (3, 1)), device=DEVICE)
+    expected = rig.sample(logits)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        rig.sampler.apply_staged_writes()
+        again = rig.sample(logits)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(again, expected)
