@@ -26,9 +26,6 @@ ENGINES: dict[str, dict[str, Any]] = {
 SETTINGS: dict[str, dict[str, Any]] = {
     "none": {},
     "top-k 20, top-p 0.8": {"temperature": 0.7, "top_k": 20, "top_p": 0.8},
-        "temperature": 0.7,
-        "top_p": 0.9,
-    },  # random weights make this nucleus most of the vocabulary
 }
 BATCHES = (1, 32, 256)
 TOKENS = 128
@@ -74,8 +71,8 @@ def measure(engine: str, folder: Path, options: argparse.Namespace) -> None:
             ratios, replies = on[:, 0] / off[:, 0], batch * options.repeats
             print(
                 f"| {engine} | {name} | {batch} | {np.median(off[:, 0]):,.0f} | {np.median(ratios):.3f} "
-                f"({ratios.min():.3f} to {ratios.max():.3f}) | {on[:, 1].sum():.0f} and {off[:, 1].sum():.0f} "
-                f"of {replies} |",
+                f"({ratios.min():.3f} to {ratios.max():.3f}) "
+                f"| {on[:, 1].sum():.0f} and {off[:, 1].sum():.0f} of {replies} |",
                 flush=True,
             )
 
@@ -86,9 +83,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--compilation-config", type=json.loads, default={}, help="vLLM's, as JSON")
     options = parser.parse_args()
-    print(
-        "| engine | truncation | batch | unmarked tokens/s | marked over unmarked | DiPmark found, on and off |"
-    )
+    print("| engine | truncation | batch | unmarked tokens/s | on over off | detected, on and off |")
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_model(Path(scratch))
         create_config(folder / "dipmark.toml", str(folder))

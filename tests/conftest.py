@@ -39,3 +39,11 @@ def server(tmp_path_factory):
     # Small blocks, so that short prompts reach the prefix cache.
     with serving(config, "--block-size", 32, "--tool-call-parser", "hermes") as running:
         yield running
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, tests that share a server go to one worker, so that it starts once."""
+    for item in items:
+        shared = "server" if "server" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(shared))

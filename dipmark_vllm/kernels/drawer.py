@@ -115,7 +115,7 @@ class TritonDrawer:
         )
         nucleus_kernel[(rows,)](
             logits, stride, requests, slots, s.chunk_peaks, s.chunk_masses, s.shortlists, s.chunk_weights,
-            s.plans, *shape, 1 << search_steps, tiles.nucleus // width, 
+            s.plans, *shape, 1 << search_steps, tiles.nucleus // width,
             num_warps=tiles.nucleus_warps, maxnreg=tiles.nucleus_registers,
         )
         particles_kernel[(rows, records.PARTICLES.value * width // tiles.particles)](

@@ -80,7 +80,7 @@ def _draw(
         candidates = tl.load(tokens + particles, mask=particles < count, other=0)
         h = keyed_values(request + SECRET_STATE, texture_key, tl.load(request + WINDOW), candidates)
         layers, alpha = tl.load(request + LAYERS).to(tl.int32), real_field(request, ALPHA)
-        if layers > 0:  # noqa: SIM108  # Triton would compute both sides of an expression
+        if layers > 0:
             p = _layered(p, h, layers)
         else:
             p = _mass_beyond(p, h, alpha) + _mass_beyond(p, h, 1 - alpha)

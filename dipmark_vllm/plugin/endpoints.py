@@ -44,7 +44,7 @@ class Endpoints:
 
 
 class DetectorEndpoints:
-    """The verifier's routes. Off unless named, because a detector helps whoever can reach it scrub the mark."""
+    """The verifier's routes. Off unless named: a detector helps whoever can reach it scrub the mark."""
 
     name = "dipmark_detector"
     required_tasks = None

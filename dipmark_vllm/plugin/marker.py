@@ -6,6 +6,7 @@ from vllm import SamplingParams
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcessor, LogitsProcRequestState
 
+from dipmark_vllm.kernels import TritonDrawer
 from dipmark_vllm.plugin.numpy_drawer import NumpyDrawer
 from dipmark_vllm.plugin.policy import Outcome, key_id_of, outcome_of
 from dipmark_vllm.plugin.served import ServedKeys
@@ -28,8 +29,6 @@ class Marker(LogitsProcessor):
         if states.device.type == "cpu":
             self.drawer: NumpyDrawer | TritonDrawer = NumpyDrawer(states.all_token_ids.gpu)
         else:
-            from dipmark_vllm.kernels import TritonDrawer
-
             self.drawer = TritonDrawer(
                 states.all_token_ids.gpu, states.vocab_size, rows_per_request, self._host_memory
             )

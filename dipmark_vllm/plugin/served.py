@@ -29,8 +29,9 @@ class ServedKeys:
                 f"{key_id} is for {config.keys[key_id].tokenizer}" for key_id in config.active
             )
             raise TokenizerError(
-                f"No active key was made for the served tokenizer, {tokenizer} ({made_for or 'none is active'}). "
-                f"Its text could not be detected. Add a key with `dipmark keys rotate --tokenizer {tokenizer}`."
+                f"No active key was made for the served tokenizer, {tokenizer}, so its text could not be "
+                f"detected ({made_for or 'none is active'}). "
+                f"Add a key with `dipmark keys rotate --tokenizer {tokenizer}`."
             )
         if len(active) > 1:
             raise ConfigError(f"active: {' and '.join(active)} could each mark this model. Keep one of them.")

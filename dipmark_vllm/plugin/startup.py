@@ -97,8 +97,8 @@ def incompatibilities(vllm_config: VllmConfig) -> Iterator[str]:
     is_ours = [name.startswith("dipmark_vllm.") for name in installed + listed]
     if sum(is_ours[len(installed) :]) > is_listed_last(vllm_config) or not all(is_ours[-1:]):
         yield (
-            f"DiPmark must be the last logits processor, once, but the order is {', '.join(installed + listed)}; "
-            f"end --logits-processors with {PROCESSOR}"
+            f"DiPmark must be the last logits processor, once, but the order is "
+            f"{', '.join(installed + listed)}; end --logits-processors with {PROCESSOR}"
         )
 
 

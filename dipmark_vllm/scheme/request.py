@@ -28,7 +28,7 @@ class Request:
     def next_token(
         self, logits: NDArray[np.floating], position: int, texture_key: Sequence[int] | None
     ) -> int:
-        """The token after `position`, marked unless `texture_key` is None. A row with none possible gives 0."""
+        """The token after `position`, marked unless `texture_key` is None; 0 if none is possible."""
         tokens, p = self.sampling.distribution(logits)
         if not len(tokens):
             return 0

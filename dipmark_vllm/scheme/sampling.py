@@ -26,7 +26,7 @@ class Sampling:
             return tokens, np.empty(0)
         x = np.minimum(logits[tokens], np.finfo(np.float32).max, dtype=np.float64)
         mass = np.exp((x - x.max()) / self.temperature)
-        count = np.count_nonzero(mass >= self.min_p)
+        count = int(np.count_nonzero(mass >= self.min_p))
         if self.top_k > 0:
             count = min(count, self.top_k)
         if count < len(tokens) or self.top_p < 1:

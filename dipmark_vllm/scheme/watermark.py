@@ -28,7 +28,7 @@ class Watermark:
         """The marked distribution over `tokens`, whose probabilities `p` sum to 1."""
         h = keyed_values(self.secret, texture_key, tokens)
         if self.scheme == "paper":
-            return reweight.paper(p, np.lexsort((tokens, h)), self.alpha)
+            return reweight.paper(p, np.lexsort((np.asarray(tokens), h)), self.alpha)
         return reweight.layered(p, h, self.layers)
 
     def green(self, h: NDArray[np.uint64]) -> NDArray[np.uint8]:

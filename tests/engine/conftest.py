@@ -5,7 +5,7 @@ from tests.support import write_config
 
 @pytest.fixture
 def model(tmp_path, monkeypatch):
-    """A tiny model whose tokenizer has the keys `main` and `other`, in the config that DIPMARK_CONFIG names."""
+    """A tiny model with the keys `main` and `other`, in the config that DIPMARK_CONFIG names."""
     from tests.engine.rig import KEYS, tiny_model
 
     keys = {
