@@ -122,8 +122,8 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     texts: int = 1000,
     tokens: int = 260,
-    bulk: int = 20_000,
-    repeats: int = 3,
+    bulk: int = 50_000,
+    repeats: int = 2,
 ) -> None:
     if not (prose := corpus("English")):
         sys.exit("The human text comes from Debian's package `fortunes`: install it.")

@@ -23,7 +23,6 @@ from dipmark_vllm.cli.reading import (
     printable,
     with_progress,
 )
-from dipmark_vllm.config import CONFIG_VARIABLE
 from dipmark_vllm.errors import DipmarkError
 
 if TYPE_CHECKING:
@@ -65,6 +64,9 @@ def detect(
     encoding: EncodingOption = None,
 ) -> None:
     """Check texts for the watermark. Exits 0 whatever the verdict, and 2 if any input was bad."""
+    # Detection multiplies no matrices, and starting NumPy's and SciPy's thread pools slows a short run.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from dipmark_vllm.config import CONFIG_VARIABLE
     from dipmark_vllm.detect import wording
     from dipmark_vllm.detect.records import STDIN, Reader
 

@@ -11,6 +11,7 @@ def no_ambient_state(monkeypatch, tmp_path):
 
     monkeypatch.setenv("HF_HOME", HF_HOME)  # or it would move with XDG_CACHE_HOME
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # as `dipmark detect` would, but undone afterwards
     monkeypatch.delenv("DIPMARK_API_KEY", raising=False)
 
 
