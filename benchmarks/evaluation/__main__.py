@@ -13,7 +13,7 @@ def evaluate(
         "results/evaluation"
     ),
     max_tokens: Annotated[int, typer.Option(min=8, help="The longest reply.")] = 260,
-    task_examples: Annotated[int, typer.Option(min=1, help="For BLEU, and for ROUGE.")] = 500,
+    task_examples: Annotated[int, typer.Option(min=1, help="For BLEU, and for ROUGE.")] = 200,
 ) -> None:
     """Compare DiPmark with its peers on the SmolLM2 chat models."""
     from benchmarks.evaluation import plots, published

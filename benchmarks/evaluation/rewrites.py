@@ -10,8 +10,8 @@ from benchmarks.evaluation.generate import Reply, generate
 from benchmarks.evaluation.studies import LARGE, SMALL, USUAL, chat_ids, model_named, stored, tokenizer_named
 
 T5, FLAN = "google-t5/t5-small", "google/flan-t5-base"  # T5 cannot translate into English
-REWRITTEN_ARMS = ("layered", "gumbel", "paper", "synthid", "green")
-REPLIES_AN_ARM = 40
+REWRITTEN_ARMS = ("layered", "gumbel")
+REPLIES_AN_ARM = 24
 SHORTEST = 100  # tokens
 
 seq2seq_named = lru_cache(2)(lambda name: AutoModelForSeq2SeqLM.from_pretrained(name, dtype="bfloat16"))

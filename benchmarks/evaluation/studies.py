@@ -31,7 +31,6 @@ class Study:
     model: str = SMALL
     one_key: bool = False
     may_end: bool = True
-    first_sample: int = 0  # so that a study that adds to another has keys of its own
 
 
 STUDIES = [
@@ -41,9 +40,8 @@ STUDIES = [
     Study("published", HOT, PUBLISHED_ARMS, 2, may_end=False),
     Study("large", USUAL, dict.fromkeys(["unmarked", "layered", "gumbel", "paper"], 1), 2, LARGE),
     Study("one-key", USUAL, dict.fromkeys(MAIN_ARMS, 2), 4, one_key=True),
-    Study("variants", USUAL, {arm: 1 for arm in ARMS if arm.startswith("layered,")}, 2),
-    Study("top-five", Setting(1.0, top_k=5), {"paper, α 0.45": 1, "layered": 1}, 2, may_end=False),
-    Study("usual-more", USUAL, {"layered": 2, "gumbel": 2}, first_sample=2),
+    Study("variants", USUAL, {arm: 1 for arm in ARMS if arm.startswith("layered,")}, 5),
+    Study("top-five", Setting(1.0, top_k=5), {"paper, α 0.45": 1, "layered": 1}, 5, may_end=False),
 ]
 
 model_named = lru_cache(1)(load_model)
@@ -81,7 +79,7 @@ def run_study(study: Study, prompts: list[str], folder: Path, max_tokens: int) -
                 number,
             )
             for arm, samples in study.samples.items()
-            for sample in range(study.first_sample, study.first_sample + samples)
+            for sample in range(samples)
             for number in by_length[first : first + size]
         ]
         rows = [ids[reply.prompt] for reply in replies]

@@ -11,6 +11,7 @@ from benchmarks.evaluation.arms import ARMS, Floats
 from benchmarks.evaluation.edits import Edit, delete_words, replace_tokens, second_half
 from benchmarks.evaluation.estimators import Scored, ratio, show, show_share
 from benchmarks.evaluation.generate import Reply
+from benchmarks.evaluation.rewrites import REWRITTEN_ARMS
 from benchmarks.evaluation.studies import LARGE, MAIN_ARMS, STUDIES
 
 Rows = Iterator[list[str]]
@@ -49,7 +50,7 @@ class Results:
     def __init__(
         self, studies: dict[str, list[Reply]], rewrites: dict[str, list[tuple[Reply, list[int]]]]
     ) -> None:
-        self.studies = studies | {"usual": studies["usual"] + studies["variants"] + studies["usual-more"]}
+        self.studies = studies | {"usual": studies["usual"] + studies["variants"]}
         self.rewrites = rewrites
         self.scored = cache(
             lambda study, arm, edit=None: Scored.of(arm, self.studies[study], EDITS.get(edit))
@@ -134,9 +135,13 @@ class Results:
         return ratio(before.replies, after.signal, before.signal) if before.replies else np.full(2, np.nan)
 
     def attacks(self) -> Rows:
+        def left(arm: str, attack: str) -> str:
+            was_run = attack in EDITS or arm in REWRITTEN_ARMS
+            return show(self.surviving_signal(arm, attack), ".0%") if was_run else "not run"
+
         yield ["signal left", *MARKED]
         for attack in [*EDITS, *self.rewrites]:
-            yield [attack, *(show(self.surviving_signal(arm, attack), ".0%") for arm in MARKED)]
+            yield [attack, *(left(arm, attack) for arm in MARKED)]
 
     def margins(self) -> Rows:
         bands = [(4, 8), (8, 16), (16, np.inf)]

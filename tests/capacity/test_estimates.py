@@ -55,8 +55,14 @@ def test_intervals_hold_for_unseen_prompts(unseen_median, holds):
 
 def test_repeating_a_prompts_reply_narrows_nothing():
     once, five_times = (estimate(replies(np.random.default_rng(2), 40, samples=n))[0] for n in (1, 5))
-    for name, figure in once.items():
-        assert five_times[name].model_dump() == pytest.approx(figure.model_dump())
+    for name in once.keys() - {"retokenising_loss"}:  # whose floor counts tokens
+        assert five_times[name].model_dump() == pytest.approx(once[name].model_dump())
+
+
+def test_a_loss_that_was_never_seen_is_not_ruled_out():
+    lossless = [r.model_copy(update={"text_signal": r.signal}) for r in replies(np.random.default_rng(0), 30)]
+    loss = estimate(lossless)[0]["retokenising_loss"]
+    assert loss.value == 0 and 0.001 < loss.high < 0.05
 
 
 def test_a_comparison_tells_a_change_from_noise():

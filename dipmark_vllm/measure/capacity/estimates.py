@@ -21,6 +21,7 @@ LEVELS = (50, 95)  # percent detected
 FEWEST_PROMPTS = 5  # below this, a length has no rate and a figure has no interval
 _RESAMPLES = 1000
 _Z = 1.96
+_STRETCH = 9  # tokens: one, and the widest texture key
 
 
 class Estimate(BaseModel):
@@ -46,9 +47,12 @@ def estimate(replies: Sequence[Observation]) -> tuple[dict[str, Estimate], dict[
     prompts = len({reply.prompt for reply in replies})
     weights = _weights(replies, max(prompts // 2, 1))
     figures = {name: _interval(draws, prompts) for name, draws in _ratios(replies, weights).items()}
-    share = figures["replies_detected"]
-    if share.value is not None and share.low is not None and share.high is not None:
-        share.low, share.high = _widened(share.value, share.low, share.high, prompts)
+    # Re-tokenising is rare, and spoils a stretch of tokens at a time.
+    stretches = max(sum(reply.keyed for reply in replies) // _STRETCH, 1)
+    for name, trials in (("replies_detected", prompts), ("retokenising_loss", stretches)):
+        share = figures[name]
+        if share.value is not None and share.low is not None and share.high is not None:
+            share.low, share.high = _widened(np.clip(share.value, 0, 1), share.low, share.high, trials)
     curves = {unit: _curve(replies, unit, weights) for unit in UNITS}
     for unit, curve in curves.items():
         band = np.array([[rate.value, rate.high, rate.low] for rate in curve]).reshape(-1, 3).T
@@ -124,9 +128,9 @@ def _curve(replies: Sequence[Observation], unit: Unit, weights: Floats) -> list[
     return curve
 
 
-def _widened(share: float, low: float, high: float, prompts: int) -> tuple[float, float]:
+def _widened(share: float, low: float, high: float, trials: int) -> tuple[float, float]:
     """At least Wilson's interval, because resamples of all hits or all misses never vary."""
-    pull = _Z**2 / (prompts / 2)
+    pull = _Z**2 / (trials / 2)
     spread = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
     wilson = np.clip((share + pull / 2 + np.array([-spread, spread])) / (1 + pull), 0, 1)
     return min(low, wilson[0]), max(high, wilson[1])
