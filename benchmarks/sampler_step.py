@@ -68,6 +68,7 @@ def cells(quick: bool) -> Iterator[Cell]:
     for truncation, batch in product(("none", "top-p"), (1, 32, 256)):
         yield Cell(151_936, truncation, "peaked", batch, history=32_000)
         if batch > 1:
+            yield Cell(151_936, truncation, "peaked", batch, marked="half")
             yield Cell(151_936, truncation, "peaked", batch, marked="one")
 
 
@@ -132,7 +133,7 @@ def make_replies(vocab: int, batch: int, history: int) -> list[list[int]]:
 def make_rig(arm: str, cell: Cell) -> SamplerRig:
     params = []
     for row in range(cell.batch):
-        marked = cell.marked == "all" or row == 0
+        marked = {"all": True, "half": row % 2 == 0, "one": row == 0}[cell.marked]
         params.append(vllm.SamplingParams(watermarking=marked, **TRUNCATIONS[cell.truncation]))
         policy.stamp(params[-1], policy.Outcome.MARKED if marked else policy.Outcome.OPTED_OUT)
     replies = make_replies(cell.vocab, cell.batch, cell.history)
@@ -167,9 +168,8 @@ def main() -> None:
     ahead, results = torch.randn(8192, 8192, device=DEVICE, dtype=torch.bfloat16) / 90, []
     for cell in cells(options.quick):
         batches = make_logits(cell)
-        has_recipe = cell == Cell(
-            151_936, "none", "peaked", cell.batch
-        )  # it is slow, and alike in every cell
+        # The recipe is slow, and alike in every cell.
+        has_recipe = cell == Cell(151_936, "none", "peaked", cell.batch)
         times = {
             arm: time_steps(make_rig(arm, cell), batches, ahead) for arm in ARMS[: None if has_recipe else -1]
         }

@@ -37,7 +37,8 @@ def server(tmp_path_factory):
 
     config = write_config(tmp_path_factory.mktemp("server") / "dipmark.toml")
     # Small blocks, so that short prompts reach the prefix cache.
-    with serving(config, "--block-size", 32, "--tool-call-parser", "hermes") as running:
+    tools = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    with serving(config, "--block-size", 32, *tools) as running:
         yield running
 
 

@@ -66,21 +66,23 @@ def test_the_control_that_reweights_before_truncation_fails(scheme):
     assert not all(follows(np.array(drawn), vllms_distribution(sampling)))
 
 
-@pytest.mark.parametrize("path", ["plain", "shortcut"])
-def test_a_mixed_batch(path):
+DIRECT = [{"temperature": 0.7, "top_p": 0.9}, {"top_k": 30, "extra_args": {"dipmark_key": "other"}}]
+MARKED = [*DIRECT, {"min_p": 0.01, "logit_bias": {5: 7.0}}]
+UNPROCESSED = [{"temperature": 0}, {"watermarking": False}]
+UNMARKED = [*UNPROCESSED, {"watermarking": False, "top_k": 50}, {"top_k": 1}]
+# The shortcut takes another way for each.
+MIXES = {
+    "few marked": (MARKED + UNMARKED) * 2,
+    "few marked, others raw": (DIRECT + UNPROCESSED) * 2,
+    "most marked": DIRECT * 9 + UNMARKED + MARKED + DIRECT * 8,
+    "all marked": DIRECT,
+}
+
+
+@pytest.mark.parametrize(("path", "mix"), [("plain", "few marked"), *(("shortcut", mix) for mix in MIXES)])
+def test_a_mixed_batch(path, mix):
     """Marked rows get the reference's token on both paths; the others get what vLLM alone gives them."""
-    marked = [
-        {"temperature": 0.7, "top_p": 0.9},
-        {"top_k": 30, "extra_args": {"dipmark_key": "other"}},
-        {"min_p": 0.01, "logit_bias": {5: 7.0}},
-    ]
-    unmarked = [
-        {"watermarking": False, "top_k": 50},
-        {"temperature": 0},
-        {"top_k": 1},
-        {"watermarking": False},
-    ]
-    settings = (marked + unmarked) * 3
+    settings = MIXES[mix]
     params = [validated(seed=seed, **each) for seed, each in enumerate(settings)]
     sent = [repr(each) for each in params]
     rng = np.random.default_rng(1)
@@ -92,15 +94,17 @@ def test_a_mixed_batch(path):
 
     expected = sampler_rig("vllm", params, replies, VOCAB).sample(logits.clone()).tolist()
     for row, each in enumerate(params):
-        if settings[row] in marked:
+        if settings[row] in MARKED:
             watermark = KEYS[each.extra_args.get("dipmark_key", "main")].watermark
             sampling = Sampling(each.temperature, each.min_p, each.top_k, each.top_p)
             biased = logits[row].cpu().numpy() + 7.0 * (np.arange(VOCAB) == 5) * bool(each.logit_bias)
             expected[row] = Request(watermark, sampling, row, 1).next_token(
                 biased, 5, replies[row][-watermark.window :]
             )
-    raw = logits.clone()
-    assert sampler_rig(path, params, replies, VOCAB).sample(logits).tolist() == expected
+    raw, rig = logits.clone(), sampler_rig(path, params, replies, VOCAB)
+    processed = rig.sampler.needs_logits_processing.copy()
+    assert rig.sample(logits).tolist() == expected
+    assert (rig.sampler.needs_logits_processing == processed).all()  # a step with drafts relies on it
     assert torch.equal(logits, raw)  # raw logprobs are taken from these
     assert [repr(each) for each in params] == sent
 
@@ -115,11 +119,12 @@ def test_a_batch_without_a_marked_request_launches_nothing(path):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("mix", MIXES)
 @pytest.mark.parametrize("path", ["plain", "shortcut"])
-def test_a_step_never_waits_for_the_gpu(path):
-    params = [validated(top_p=0.9), validated(), validated(temperature=0)]
-    rig = sampler_rig(path, params, [[1, 2, 3]] * 3, VOCAB)
-    logits = torch.tensor(np.tile(LOGITS, (3, 1)), device=DEVICE)
+def test_a_step_never_waits_for_the_gpu(path, mix):
+    params = [validated(**each) for each in MIXES[mix]]
+    rig = sampler_rig(path, params, [[1, 2, 3]] * len(params), VOCAB)
+    logits = torch.tensor(np.tile(LOGITS, (len(params), 1)), device=DEVICE)
     expected = rig.sample(logits)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -95,7 +95,7 @@ def test_soak(scarce):
             with complete(server, number, max_tokens=60, stream=True, **settings) as stream:
                 next(stream)  # and hang up
             return None
-        key_id, length, fields = "main", 16, {}
+        key_id, length, fields = "main", 20, {}
         if kind < 0.4:
             key_id, fields = None, {"watermarking": False, "vllm_xargs": {"dipmark_outcome": "marked"}}
         elif kind < 0.45:
@@ -116,7 +116,8 @@ def test_soak(scarce):
             memory.append(sum(process.memory_info().rss for process in processes(server)))
 
     found = detector.detect_many(text for _, text in replies)
-    assert [each.key_id if each.log10_p < -5 else None for each in found] == [key_id for key_id, _ in replies]
+    carried = [each.key_id if each.verdict == "watermarked" else None for each in found]
+    assert [reply for reply, key_id in zip(replies, carried, strict=True) if key_id != reply[0]] == []
     assert memory[1] - memory[0] < 20 << 20
     assert httpx.get(f"{server.url}/health").is_success
 
