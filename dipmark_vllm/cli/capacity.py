@@ -2,20 +2,17 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from dipmark_vllm.cli.options import ConfigOption
+from dipmark_vllm.cli.outputs import check_destinations, writing
 from dipmark_vllm.config import CONFIG_VARIABLE
 from dipmark_vllm.errors import DipmarkError
 
 TEMPERATURES = [0.4, 0.7, 1.0]
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def capacity(
@@ -65,7 +62,7 @@ def capacity(
         raise DipmarkError("--temperature must be above 0: greedy text carries no mark.")
     if not 0 < top_p <= 1:
         raise DipmarkError("--top-p must be above 0, and at most 1.")
-    _check_destinations(output, plot, inputs=[prompts, compare, config or os.environ.get(CONFIG_VARIABLE)])
+    check_destinations(output, plot, inputs=[prompts, compare, config or os.environ.get(CONFIG_VARIABLE)])
     before = Run.load(compare) if compare else None
     if url.lower().endswith(".json"):
         run = Run.load(Path(url))
@@ -80,7 +77,7 @@ def capacity(
     run.compare_with(before)
     try:
         if output:
-            with _writing(output):
+            with writing(output):
                 output.write_text(run.model_dump_json(), encoding="utf-8")
     finally:  # neither a full disk nor a closed pipe may lose the run
         if as_json:
@@ -90,29 +87,8 @@ def capacity(
     if plot:
         from dipmark_vllm.measure.capacity.plot import plot as draw
 
-        with _writing(plot):
+        with writing(plot):
             draw(plot, run, before)
-
-
-def _check_destinations(output: Path | None, plot: Path | None, inputs: list[Path | str | None]) -> None:
-    """A run takes minutes, so whatever would lose its result is refused before it starts."""
-    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
-        raise DipmarkError(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}.")
-    if plot and not find_spec("matplotlib"):
-        raise DipmarkError("--plot needs Matplotlib: install dipmark-vllm with the extra `plots`.")
-    for path in filter(None, (output, plot)):
-        if path.resolve() in {Path(each).resolve() for each in inputs if each}:
-            raise DipmarkError(f"Writing {path} would overwrite one of this run's inputs.")
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise DipmarkError(f"Cannot write {path}: it is a folder, or its folder is missing or read-only.")
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise DipmarkError(f"Cannot write {path}: {error.strerror}") from None
 
 
 def register(app: typer.Typer) -> None:
