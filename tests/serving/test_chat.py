@@ -107,16 +107,18 @@ def test_a_seed_repeats_and_n_replies_differ(server):
 def test_decoding_modes_keep_their_meaning_and_the_mark(server):
     story = {
         "type": "object",
-        "properties": {"story": {"type": "string", "minLength": 400}},
+        "properties": {"story": {"type": "string", "minLength": 240, "maxLength": 240}},
         "required": ["story"],
+        "additionalProperties": False,
     }
-    tool = {"type": "function", "function": {"name": "publish", "parameters": story}}
+    schema = {"type": "json_schema", "json_schema": {"name": "story", "schema": story}}
+    # vLLM holds a call's arguments to the schema only when the tool is strict.
+    tool = {"type": "function", "function": {"name": "publish", "parameters": story, "strict": True}}
+    named = {"type": "function", "function": {"name": "publish"}}
     banned = 260  # " the"
     structured, called, penalised, biased, stopped, scored = together(
-        lambda: chat(
-            server, response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": story}}
-        ),
-        lambda: chat(server, tools=[tool], tool_choice={"type": "function", "function": {"name": "publish"}}),
+        lambda: chat(server, max_tokens=256, response_format=schema),
+        lambda: chat(server, max_tokens=256, tools=[tool], tool_choice=named),
         lambda: chat(server, presence_penalty=0.5, frequency_penalty=0.5, repetition_penalty=1.1),
         lambda: chat(server, logit_bias={banned: -100, 2: 100}, min_tokens=LENGTH - 4, return_token_ids=True),
         lambda: chat(server, stop=["."], include_stop_str_in_output=True),
@@ -126,15 +128,16 @@ def test_decoding_modes_keep_their_meaning_and_the_mark(server):
         reply.choices[0] for reply in (structured, called, penalised, biased, stopped, scored)
     )
     arguments = called.message.tool_calls[0].function.arguments
-    assert all(
-        "".join(text.split()).startswith('{"story":"') for text in (structured.message.content, arguments)
-    )
+    assert [len(json.loads(text)["story"]) for text in (structured.message.content, arguments)] == [240, 240]
     assert banned not in biased.token_ids and len(biased.token_ids) == LENGTH - 3  # token 2 ends the reply
     assert stopped.finish_reason == "stop" and scored.message.content.startswith(stopped.message.content)
 
-    unmarked = chat(server, max_tokens=1, logprobs=True, top_logprobs=3, watermarking=False).choices[0]
-    tops = ([top.logprob for top in choice.logprobs.content[0].top_logprobs] for choice in (scored, unmarked))
-    assert next(tops) == pytest.approx(next(tops), abs=1e-3)
+    unmarked = chat(server, max_tokens=1, logprobs=True, top_logprobs=20, watermarking=False).choices[0]
+    ours, theirs = (
+        {top.token: top.logprob for top in choice.logprobs.content[0].top_logprobs}
+        for choice in (scored, unmarked)
+    )
+    assert len(ours) == 3 and ours == pytest.approx({token: theirs[token] for token in ours}, abs=1e-3)
 
     texts = [arguments, *(choice.message.content for choice in (structured, penalised, biased, scored))]
     verdicts = [result.verdict for result in Detector.from_config(server.config).detect_many(texts)]
