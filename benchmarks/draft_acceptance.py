@@ -1,7 +1,7 @@
 """The share of draft tokens accepted, marked against unmarked: python -m benchmarks.draft_acceptance
 
 The small chat model drafts for itself, one token at a time, which is the best that any draft can do.
-It runs on the CPU.
+It runs on the CPU, for about ten minutes.
 """
 
 import os
@@ -64,4 +64,7 @@ if __name__ == "__main__":
         config = Path(scratch, "dipmark.toml")
         create_config(config, CPU_MODEL)
         os.environ.update(CPU_ENVIRONMENT, VLLM_NO_USAGE_STATS="1", DIPMARK_CONFIG=str(config))
-        print("| Draft | Unmarked | Marked |", *[measure(name) for name in METHODS], sep="\n")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        print("| Draft | Unmarked | Marked |")
+        for name in METHODS:
+            print(measure(name), flush=True)
