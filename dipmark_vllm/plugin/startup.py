@@ -69,8 +69,8 @@ def start_marker(vllm_config: VllmConfig, states: "LogitsProcRequestState") -> "
     speculation = vllm_config.speculative_config
     if speculation is not None and speculation.draft_sample_method == "probabilistic":
         logger.warning(
-            "DiPmark: marked requests accept about half as many probabilistic drafts. "
-            "Set draft_sample_method to 'greedy', which loses no acceptance."
+            "DiPmark: marked requests accept fewer probabilistic drafts, so they run slower. "
+            "Set draft_sample_method to 'greedy', which is accepted as often as without the mark."
         )
     return marker
 
