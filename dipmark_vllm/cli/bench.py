@@ -46,7 +46,7 @@ def bench(
     from rich.console import Console
     from rich.progress import Progress
 
-    from dipmark_vllm.config import KeyConfig, config_path
+    from dipmark_vllm.config import KeyConfig
     from dipmark_vllm.detect import Detector
     from dipmark_vllm.measure.bench.sweep import Plan, Step, run_sweep
     from dipmark_vllm.measure.bench.table import table
@@ -59,7 +59,7 @@ def bench(
     given = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
     sampling = {name: value for name, value in given.items() if value is not None}
     plan = Plan(_levels(concurrency), output_tokens, rounds, waves, time_limit, sampling)
-    check_destinations(output, plot, inputs=[config_path(config)])
+    check_destinations(output, plot, config)
     detector = Detector.from_config(config, passage_search=False)
 
     progress = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())

@@ -58,7 +58,7 @@ def calibrate(
     from dipmark_vllm.detect.records import Reader
 
     files = input_files(corpus, config)
-    check_destinations(None, plot, [*files])
+    check_destinations(None, plot, config, files)
     detector = Detector.from_config(config)
     reader = Reader(format_, text_field, encoding=encoding)
     left_out = 0

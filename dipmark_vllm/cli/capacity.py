@@ -1,6 +1,5 @@
 """`dipmark capacity`: how much text a server's mark needs."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +8,6 @@ import typer
 
 from dipmark_vllm.cli.options import ConfigOption
 from dipmark_vllm.cli.outputs import check_destinations, writing
-from dipmark_vllm.config import CONFIG_VARIABLE
 from dipmark_vllm.errors import DipmarkError
 
 TEMPERATURES = [0.4, 0.7, 1.0]
@@ -62,7 +60,7 @@ def capacity(
         raise DipmarkError("--temperature must be above 0: greedy text carries no mark.")
     if not 0 < top_p <= 1:
         raise DipmarkError("--top-p must be above 0, and at most 1.")
-    check_destinations(output, plot, inputs=[prompts, compare, config or os.environ.get(CONFIG_VARIABLE)])
+    check_destinations(output, plot, config, inputs=[prompts, compare])
     before = Run.load(compare) if compare else None
     if url.lower().endswith(".json"):
         run = Run.load(Path(url))

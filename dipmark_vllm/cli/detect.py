@@ -66,7 +66,6 @@ def detect(
     """Check texts for the watermark. Exits 0 whatever the verdict, and 2 if any input was bad."""
     # Detection multiplies no matrices, and starting NumPy's and SciPy's thread pools slows a short run.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from dipmark_vllm.config import CONFIG_VARIABLE
     from dipmark_vllm.detect import wording
     from dipmark_vllm.detect.records import STDIN, Reader
 
@@ -100,7 +99,8 @@ def detect(
             yield record, result
 
     if html:
-        _write_report(html, shown(), [*files, config or os.environ.get(CONFIG_VARIABLE)])
+        check_destinations(html, None, config, files)
+        _write_report(html, shown())
     else:
         for _ in shown():
             pass
@@ -161,10 +161,9 @@ def _print_result(record: "Record", result: "Detection") -> None:
         typer.echo("".join(runs) + "\n", color=True)
 
 
-def _write_report(path: Path, checked: Iterable[Checked], inputs: list[Path | str | None]) -> None:
+def _write_report(path: Path, checked: Iterable[Checked]) -> None:
     from dipmark_vllm.detect.report import Section, report_page
 
-    check_destinations(path, None, inputs)
     sections = (Section(str(record), record.content, result) for record, result in checked)
     first = next(sections)  # so that a verifier that cannot be reached leaves an older report alone
     with writing(path), path.open("w", encoding="utf-8", errors="replace", newline="") as page:

@@ -45,20 +45,28 @@ EncodingOption = Annotated[
 _UNPRINTABLE = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def key_files(config: Path | None) -> list[Path]:
+    """The key config, if one is named, and the files that go with it."""
+    from dipmark_vllm.config import KeyConfig, config_path
+    from dipmark_vllm.detect.records import list_files
+
+    files = []
+    with suppress(ConfigError):
+        path = config_path(config)
+        files += [path, Path(f"{path}.lock")]
+        loaded = KeyConfig.load(path)
+        names = [name for key in loaded.keys.values() for name in (key.secret_file, key.tokenizer) if name]
+        files += list_files(loaded.folder / name for name in names)
+    return files
+
+
 def input_files(paths: list[Path], config: Path | None) -> list[Path]:
     """The files under `paths`. A key's own files are not swept up, as a report would show them."""
-    from dipmark_vllm.config import KeyConfig, config_path
     from dipmark_vllm.detect.records import list_files
 
     private = [Path("dipmark.toml")]
     if any(path.is_dir() for path in paths):
-        with suppress(ConfigError):
-            loaded = KeyConfig.load(config)
-            names = [
-                name for key in loaded.keys.values() for name in (key.secret_file, key.tokenizer) if name
-            ]
-            private += [config_path(config), Path(f"{config_path(config)}.lock")]
-            private += list_files(loaded.folder / name for name in names)
+        private += key_files(config)
     if files := list(list_files(paths, {path.resolve() for path in private})):
         return files
     raise DipmarkError(f"There are no files in {printable(', '.join(map(str, paths)))}.")

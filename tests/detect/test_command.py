@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from tests.detect.samples import HUMAN, MARKED, browser_page, parsed
-from tests.support import SECRET, write_config
+from tests.support import MODEL, SECRET, dipmark, write_config
 
 HOSTILE = '</div><script>document.title = "ran"</script><img src=x onerror="document.title = 1">\x1b[2J'
 
@@ -70,6 +70,19 @@ def test_a_report_neither_shows_the_key_nor_overwrites_an_input(run, config, fol
     for target in (inside, folder / "a.txt"):
         before = target.read_bytes()
         status, _, err = run("detect", folder, "--config", inside, "--html", target)
+        assert (status, target.read_bytes()) == (2, before) and "overwrite" in err
+
+
+@pytest.mark.slow
+def test_a_report_overwrites_neither_a_config_under_home_nor_its_secret(run, folder, tmp_path, monkeypatch):
+    config, secret = tmp_path / "key.toml", tmp_path / "key.secret"
+    assert (
+        dipmark("keygen", "--tokenizer", MODEL, "--config", config, "--secret-file", secret).returncode == 0
+    )
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for target in (config, secret):
+        before = target.read_bytes()
+        status, _, err = run("detect", folder, "--config", "~/key.toml", "--html", target)
         assert (status, target.read_bytes()) == (2, before) and "overwrite" in err
 
 
