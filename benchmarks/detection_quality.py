@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 from benchmarks.detection_texts import CORPORA, corpus, marked_ids, word_tokens
 from dipmark_vllm.detect.calibration import Calibration, calibrate, split
 from dipmark_vllm.detect.detector import Detector, DetectorKey
+from dipmark_vllm.keys.tokenizers import load_tokenizer
 from dipmark_vllm.scheme import Watermark, keyed_values, log_binomial_tail, texture_keys
-from dipmark_vllm.tokenizer import load_tokenizer
 
 TOKENIZERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "FacebookAI/xlm-roberta-base")
 HUMAN_TOKENS = 5000

@@ -8,8 +8,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from dipmark_vllm.keystore import create_config
-from dipmark_vllm.plugin.launch import CPU_ENVIRONMENT, CPU_MODEL, CPU_SETTINGS
+from dipmark_vllm.keys.edits import create_config
+from dipmark_vllm.launch.plan import CPU_ENVIRONMENT, CPU_MODEL, CPU_SETTINGS
 
 METHODS = {
     "n-gram": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3},

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from dipmark_vllm.keystore import create_config
+from dipmark_vllm.keys.edits import create_config
 
 SHAPE_8B = {
     "vocab_size": 151_936,

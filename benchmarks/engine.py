@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.dummy_model import write_model
 from dipmark_vllm import Detector
-from dipmark_vllm.keystore import create_config
+from dipmark_vllm.keys.edits import create_config
 
 ENGINES: dict[str, dict[str, Any]] = {
     "serve": {"worker_cls": "dipmark_vllm.plugin.worker.Worker"},  # what `dipmark serve` passes

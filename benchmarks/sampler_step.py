@@ -25,7 +25,7 @@ from vllm.v1.watermarking.gumbel import GumbelWatermarker
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcessor, LogitsProcRequestState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from dipmark_vllm.config import Key
+from dipmark_vllm.keys.config import Key
 from dipmark_vllm.plugin import policy
 from dipmark_vllm.plugin.marker import Marker
 from dipmark_vllm.plugin.sampler_rig import SamplerRig

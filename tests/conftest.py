@@ -4,7 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from dipmark_vllm.plugin.launch import CPU_ENVIRONMENT
+from dipmark_vllm.launch.plan import CPU_ENVIRONMENT
 from tests.support import write_config
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -10,7 +10,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from dipmark_vllm.plugin.local_server import local_server
+from dipmark_vllm.launch.local_server import local_server
 
 STORY = "Write a short story about a lighthouse keeper who finds something strange."
 

@@ -10,9 +10,9 @@ from benchmarks.evaluation.generate import Reply
 from benchmarks.evaluation.studies import SMALL
 from benchmarks.evaluation.tables import TITLES, Results, Rows
 from dipmark_vllm.detect.detector import Detector, DetectorKey
+from dipmark_vllm.keys.tokenizers import load_tokenizer
 from dipmark_vllm.measure.capacity.estimates import estimate
 from dipmark_vllm.measure.capacity.observation import Observation, Observer
-from dipmark_vllm.tokenizer import load_tokenizer
 
 SPLITS = 200
 CHECKED = ("hot", "usual", "cold", "one-key")

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from tokenizers import Tokenizer
 
-from dipmark_vllm.config import KeyConfig
 from dipmark_vllm.errors import ConfigError, TokenizerError
-from dipmark_vllm.tokenizer import key_tokenizers
+from dipmark_vllm.keys.config import KeyConfig
+from dipmark_vllm.keys.tokenizers import key_tokenizers
 
 
 def marking_key(

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from dipmark_vllm.adapters.keys import marking_key
-from dipmark_vllm.config import KeyConfig
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.scheme import Sampling, draw
 
 Prompt = str | list[dict[str, str]]

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from dipmark_vllm.adapters.keys import marking_key
-from dipmark_vllm.config import KeyConfig
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.scheme import Watermark
 
 try:

@@ -46,8 +46,8 @@ def bench(
     from rich.console import Console
     from rich.progress import Progress
 
-    from dipmark_vllm.config import KeyConfig
     from dipmark_vllm.detect import Detector
+    from dipmark_vllm.keys.config import KeyConfig
     from dipmark_vllm.measure.bench.sweep import Plan, Step, run_sweep
     from dipmark_vllm.measure.bench.table import table
     from dipmark_vllm.measure.client import Client

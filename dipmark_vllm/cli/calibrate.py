@@ -55,7 +55,7 @@ def calibrate(
 ) -> None:
     """Compare realised with declared false alarms on human text, and recommend a threshold."""
     from dipmark_vllm.detect import Detector, calibration
-    from dipmark_vllm.detect.records import Reader
+    from dipmark_vllm.reading.records import Reader
 
     files = input_files(corpus, config)
     check_destinations(None, plot, config, files)

@@ -27,8 +27,8 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a check.")] = False,
 ) -> None:
     """Check that a server marks its replies and follows its policy. Exits 1 if it does not."""
-    from dipmark_vllm.config import KeyConfig
     from dipmark_vllm.detect import Detector
+    from dipmark_vllm.keys.config import KeyConfig
     from dipmark_vllm.measure.canary import Canary
     from dipmark_vllm.measure.client import Client
 

@@ -20,9 +20,9 @@ def demo(
 ) -> None:
     """Serve a small model, ask it for a marked and an unmarked reply, and detect both."""
     from dipmark_vllm.detect import Detector
-    from dipmark_vllm.keystore import create_config
-    from dipmark_vllm.plugin.launch import CPU_MODEL
-    from dipmark_vllm.plugin.local_server import local_server
+    from dipmark_vllm.keys.edits import create_config
+    from dipmark_vllm.launch.local_server import local_server
+    from dipmark_vllm.launch.plan import CPU_MODEL
 
     config, log = folder / "dipmark.toml", folder / "server.log"
     if not config.exists():

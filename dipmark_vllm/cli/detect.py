@@ -27,9 +27,9 @@ from dipmark_vllm.errors import DipmarkError
 
 if TYPE_CHECKING:
     from dipmark_vllm.detect import Detection, Detector
-    from dipmark_vllm.detect.records import Record
-    from dipmark_vllm.detect.remote import RemoteDetector
     from dipmark_vllm.detect.result import Detail
+    from dipmark_vllm.reading.records import Record
+    from dipmark_vllm.verifier.client import RemoteDetector
 
 Checked = tuple["Record", "Detection"]
 
@@ -66,8 +66,8 @@ def detect(
     """Check texts for the watermark. Exits 0 whatever the verdict, and 2 if any input was bad."""
     # Detection multiplies no matrices, and starting NumPy's and SciPy's thread pools slows a short run.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from dipmark_vllm.detect import wording
-    from dipmark_vllm.detect.records import STDIN, Reader
+    from dipmark_vllm.reading.records import STDIN, Reader
+    from dipmark_vllm.verifier import wording
 
     if not paths and sys.stdin.isatty():
         raise DipmarkError("Name a file or folder to check, or pipe text in.")
@@ -127,13 +127,13 @@ def _detector(
         raise DipmarkError(
             "--config, --threshold and --no-passages do not go with --server: the verifier sets them."
         )
-    from dipmark_vllm.detect.remote import RemoteDetector
+    from dipmark_vllm.verifier.client import RemoteDetector
 
     return RemoteDetector(server)
 
 
 def _print_result(record: "Record", result: "Detection") -> None:
-    from dipmark_vllm.detect import wording
+    from dipmark_vllm.verifier import wording
 
     colour = "yellow" if result.verdict == "watermarked" else None
     headline = typer.style(f"{wording.HEADLINES[result.verdict]} ({result.verdict})", fg=colour, bold=True)
@@ -149,7 +149,7 @@ def _print_result(record: "Record", result: "Detection") -> None:
         lines.append(f"--json and --html give all {len(result.passages):,} passages.")
     typer.echo(f"{printable(record)}: {headline}\n" + "".join(f"  {printable(line)}\n" for line in lines))
     if result.tokens and isinstance(text, str):
-        from dipmark_vllm.detect.report import Section
+        from dipmark_vllm.verifier.report import Section
 
         runs = (
             typer.style(
@@ -162,7 +162,7 @@ def _print_result(record: "Record", result: "Detection") -> None:
 
 
 def _write_report(path: Path, checked: Iterable[Checked]) -> None:
-    from dipmark_vllm.detect.report import Section, report_page
+    from dipmark_vllm.verifier.report import Section, report_page
 
     sections = (Section(str(record), record.content, result) for record, result in checked)
     first = next(sections)  # so that a verifier that cannot be reached leaves an older report alone

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from dipmark_vllm.config import CONFIG_VARIABLE, Policy, config_path
+from dipmark_vllm.keys.config import CONFIG_VARIABLE, Policy, config_path
 from dipmark_vllm.scheme.watermark import SchemeName
 
 DEFAULT_CONFIG = "dipmark.toml"
@@ -37,7 +37,7 @@ def keygen(
     secret_file: SecretFileOption = None,
 ) -> None:
     """Make a key config, and save the model's tokenizer beside it."""
-    from dipmark_vllm.keystore import NewKey, create_config
+    from dipmark_vllm.keys.edits import NewKey, create_config
 
     path = config_path(config or os.environ.get(CONFIG_VARIABLE) or DEFAULT_CONFIG)
     made = create_config(path, tokenizer, NewKey(key_id, scheme, secret_file), policy)

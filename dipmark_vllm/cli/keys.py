@@ -7,7 +7,7 @@ import typer
 
 from dipmark_vllm.cli.keygen import KeyIdOption, SecretFileOption
 from dipmark_vllm.cli.options import ConfigOption
-from dipmark_vllm.config import KeyConfig, config_path
+from dipmark_vllm.keys.config import KeyConfig, config_path
 from dipmark_vllm.scheme.watermark import SchemeName
 
 TokenizerOption = Annotated[
@@ -60,7 +60,7 @@ def rotate(
     secret_file: SecretFileOption = None,
 ) -> None:
     """Add a key and make it active. The key that it replaces still detects."""
-    from dipmark_vllm.keystore import NewKey, add_keys
+    from dipmark_vllm.keys.edits import NewKey, add_keys
 
     for added in add_keys(config_path(config), tokenizer, NewKey(key_id, scheme, secret_file), activate=True):
         print(f"Key {added} is new and active.")
@@ -76,7 +76,7 @@ def add(
     secret_file: SecretFileOption = None,
 ) -> None:
     """Add a key on standby, so that detectors can have it before it marks anything."""
-    from dipmark_vllm.keystore import NewKey, add_keys
+    from dipmark_vllm.keys.edits import NewKey, add_keys
 
     for added in add_keys(
         config_path(config), tokenizer, NewKey(key_id, scheme, secret_file), activate=False
@@ -87,7 +87,7 @@ def add(
 @keys.command()
 def activate(key_id: KeyArgument, config: ConfigOption = None) -> None:
     """Make a standby key the one that marks its model's text."""
-    from dipmark_vllm.keystore import activate_key
+    from dipmark_vllm.keys.edits import activate_key
 
     activate_key(config_path(config), key_id)
     print(f"Key {key_id} is active. Servers use it once they restart.")
@@ -102,7 +102,7 @@ def retire(
     ] = False,
 ) -> None:
     """Stop a key from marking. It still detects, and verdicts say that it is retired."""
-    from dipmark_vllm.keystore import retire_key
+    from dipmark_vllm.keys.edits import retire_key
 
     retire_key(config_path(config), key_id, force=force)
     print(f"Key {key_id} is retired. Servers refuse it once they restart.")

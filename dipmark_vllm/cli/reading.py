@@ -47,8 +47,8 @@ _UNPRINTABLE = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud80
 
 def key_files(config: Path | None) -> list[Path]:
     """The key config, if one is named, and the files that go with it."""
-    from dipmark_vllm.config import KeyConfig, config_path
-    from dipmark_vllm.detect.records import list_files
+    from dipmark_vllm.keys.config import KeyConfig, config_path
+    from dipmark_vllm.reading.records import list_files
 
     files = []
     with suppress(ConfigError):
@@ -62,7 +62,7 @@ def key_files(config: Path | None) -> list[Path]:
 
 def input_files(paths: list[Path], config: Path | None) -> list[Path]:
     """The files under `paths`. A key's own files are not swept up, as a report would show them."""
-    from dipmark_vllm.detect.records import list_files
+    from dipmark_vllm.reading.records import list_files
 
     private = [Path("dipmark.toml")]
     if any(path.is_dir() for path in paths):

@@ -30,8 +30,8 @@ def serve(
 
     It binds to 127.0.0.1 unless --host says otherwise. Without a GPU it runs on the CPU, and MODEL defaults to SmolLM2-135M-Instruct.
     """  # noqa: E501
-    from dipmark_vllm.config import KeyConfig, config_path
-    from dipmark_vllm.plugin.launch import plan_launch
+    from dipmark_vllm.keys.config import KeyConfig, config_path
+    from dipmark_vllm.launch.plan import plan_launch
 
     KeyConfig.load(config)  # fails in a moment, where vLLM would take a minute
     plugins = ["dipmark", "dipmark_detector"] if detector else ["dipmark"]

@@ -27,8 +27,8 @@ def verifier(
     import uvicorn
 
     from dipmark_vllm.detect import Detector
-    from dipmark_vllm.detect.remote import API_KEY_VARIABLE, api_key, is_loopback
-    from dipmark_vllm.detect.service import verifier_app
+    from dipmark_vllm.verifier.client import API_KEY_VARIABLE, api_key, is_loopback
+    from dipmark_vllm.verifier.service import verifier_app
 
     if not api_key() and not is_loopback(host):
         raise DipmarkError(

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from dipmark_vllm.config import DEFAULT_THRESHOLD, KeyConfig
 from dipmark_vllm.detect.batch import Batch, Text, batched
 from dipmark_vllm.detect.certificate import certified_edits
 from dipmark_vllm.detect.evidence import Evidence
@@ -21,8 +20,9 @@ from dipmark_vllm.detect.paper import paper_scores
 from dipmark_vllm.detect.passages import WHOLE_TEXT_SHARE, cut_at, locate
 from dipmark_vllm.detect.result import Detail, Detection, Passage, Verdict
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.keys.config import DEFAULT_THRESHOLD, KeyConfig
+from dipmark_vllm.keys.tokenizers import key_tokenizers
 from dipmark_vllm.scheme import Watermark
-from dipmark_vllm.tokenizer import key_tokenizers
 
 SHORT_TEXT = 50  # scored tokens below which an undetected text is `too_short`
 # Damage weakens a mark but leaves a trace, so a text is repaired only if its p-value is below this.

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dipmark_vllm.config import KeyConfig, Policy
 from dipmark_vllm.detect import Detector
+from dipmark_vllm.keys.config import KeyConfig, Policy
 from dipmark_vllm.measure.client import Client, ServerError, Status, visible_text
 
 Outcome = Literal["marked", "unmarked", "refused"]

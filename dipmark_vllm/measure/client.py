@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import httpx
 
-from dipmark_vllm.config import KeyConfig, Policy
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.keys.config import KeyConfig, Policy
 
 API_KEY_VARIABLE = "VLLM_API_KEY"  # the server's own name for it; a flag would show in the process list
 

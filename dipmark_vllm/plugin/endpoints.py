@@ -51,8 +51,8 @@ class DetectorEndpoints:
 
     def attach_router(self, app: FastAPI) -> None:
         from dipmark_vllm.detect import Detector
-        from dipmark_vllm.detect.remote import is_loopback
-        from dipmark_vllm.detect.service import detection_router
+        from dipmark_vllm.verifier.client import is_loopback
+        from dipmark_vllm.verifier.service import detection_router
 
         args = app.state.args
         if not (args.api_key or os.environ.get("VLLM_API_KEY") or is_loopback(args.host or "")):

@@ -9,8 +9,8 @@ import os
 from importlib import import_module
 from typing import Any
 
-from dipmark_vllm.config import CONFIG_VARIABLE
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.keys.config import CONFIG_VARIABLE
 
 _INTERFACE = "vllm.v1.worker.gpu.sample.logits_processor"
 _NEEDED = {

@@ -6,8 +6,8 @@ from vllm import SamplingParams
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcessor, LogitsProcRequestState
 
-from dipmark_vllm.kernels import TritonDrawer
-from dipmark_vllm.plugin.numpy_drawer import NumpyDrawer
+from dipmark_vllm.draw.numpy_drawer import NumpyDrawer
+from dipmark_vllm.draw.triton_drawer import TritonDrawer
 from dipmark_vllm.plugin.policy import Outcome, key_id_of, outcome_of
 from dipmark_vllm.plugin.served import ServedKeys
 from dipmark_vllm.scheme import Request, Sampling

@@ -8,7 +8,7 @@ import reprlib
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from dipmark_vllm.config import CONFIG_VARIABLE
+from dipmark_vllm.keys.config import CONFIG_VARIABLE
 from dipmark_vllm.plugin.served import ServedKeys
 
 if TYPE_CHECKING:

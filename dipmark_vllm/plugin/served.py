@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Self
 
-from dipmark_vllm.config import CONFIG_VARIABLE, Key, KeyConfig, Policy
 from dipmark_vllm.errors import ConfigError, TokenizerError
-from dipmark_vllm.tokenizer import fingerprint, key_fingerprints, load_tokenizer
+from dipmark_vllm.keys.config import CONFIG_VARIABLE, Key, KeyConfig, Policy
+from dipmark_vllm.keys.tokenizers import fingerprint, key_fingerprints, load_tokenizer
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -10,7 +10,7 @@ from benchmarks.detection_quality import TOKENIZERS, false_alarms
 from benchmarks.detection_texts import CORPORA, corpus
 from dipmark_vllm.detect import evidence
 from dipmark_vllm.detect.calibration import calibrate
-from dipmark_vllm.tokenizer import load_tokenizer
+from dipmark_vllm.keys.tokenizers import load_tokenizer
 from tests.detect.samples import HUMAN, simulated
 
 tokenizer_of = cache(load_tokenizer)

@@ -17,8 +17,8 @@ from dipmark_vllm import Detector, DipmarkError
 from dipmark_vllm.detect.batch import MAX_LENGTH
 from dipmark_vllm.detect.detector import DetectorKey
 from dipmark_vllm.errors import TokenizerError
+from dipmark_vllm.keys.tokenizers import load_tokenizer
 from dipmark_vllm.scheme import Watermark, keyed_values, scored_positions, texture_keys
-from dipmark_vllm.tokenizer import load_tokenizer
 from tests.detect.samples import FROZEN, HUMAN, MARKED, REPLIES, parsed, simulated
 from tests.support import DATA, MODEL, SECRET, write_config
 

@@ -6,8 +6,8 @@ import textwrap
 
 import pytest
 
-from dipmark_vllm.detect.records import Reader
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.reading.records import Reader
 from tests.detect.samples import MARKED, browser_page
 
 TEXT = 'Zażółć, "gęślą";\njaźń.'

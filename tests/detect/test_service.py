@@ -7,7 +7,7 @@ from fastapi.testclient import TestClient
 
 from benchmarks.detection import verifier
 from dipmark_vllm import Detector
-from dipmark_vllm.detect import service
+from dipmark_vllm.verifier import service
 from tests.detect.samples import HUMAN, MARKED, browser_page, parsed
 
 DETECT = "/v1/watermark/detect"

@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from dipmark_vllm.kernels import TritonDrawer
+from dipmark_vllm.draw.triton_drawer import TritonDrawer
 
 compiled = {}
 

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from dipmark_vllm.kernels import TritonDrawer, records
-from dipmark_vllm.kernels.drawer import Tiles
-from dipmark_vllm.plugin.numpy_drawer import NumpyDrawer
+from dipmark_vllm.draw.kernels import fields
+from dipmark_vllm.draw.numpy_drawer import NumpyDrawer
+from dipmark_vllm.draw.triton_drawer import Tiles, TritonDrawer
 from dipmark_vllm.scheme import Request, Sampling, Watermark
 
 ON_GPU = torch.cuda.is_available()
@@ -89,7 +89,7 @@ class Rig:
     def distributions(self, rows, vocab):
         """What the kernels drew from in the last call, as [rows, vocab]."""
         scratch = self.drawer.scratch
-        counts = scratch.plans[:rows, records.PARTICLE_COUNT.value].int().tolist()
+        counts = scratch.plans[:rows, fields.PARTICLE_COUNT.value].int().tolist()
         tokens, masses = scratch.particle_tokens.cpu().numpy(), scratch.particle_masses.cpu().numpy()
         return np.array(
             [np.bincount(tokens[r, :n], masses[r, :n], vocab)[:vocab] for r, n in enumerate(counts)]

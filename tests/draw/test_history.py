@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from dipmark_vllm.kernels import drawer
+from dipmark_vllm.draw import triton_drawer as drawer
 from dipmark_vllm.scheme import History
 from tests.draw.rig import BACKENDS, Rig, request
 

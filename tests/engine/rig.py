@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import torch
 
 from benchmarks.dummy_model import write_model
-from dipmark_vllm.config import Key
+from dipmark_vllm.keys.config import Key
 from dipmark_vllm.plugin import policy
 from dipmark_vllm.plugin.served import ServedKeys
 from tests.draw.rig import DEVICE, ON_GPU, secret
 
 if not ON_GPU:
-    import dipmark_vllm.plugin.cpu_worker  # noqa: F401  # the sampler needs its operators
+    import dipmark_vllm.launch.cpu_worker  # noqa: F401  # the sampler needs its operators
 
 from vllm import LLM, SamplingParams
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
@@ -73,7 +73,7 @@ def engine(model, **options):
     if ON_GPU:
         defaults = {"worker_cls": "dipmark_vllm.plugin.worker.Worker", "gpu_memory_utilization": 0.05}
     else:
-        defaults = {"worker_cls": "dipmark_vllm.plugin.cpu_worker.Worker", "dtype": "float32"}
+        defaults = {"worker_cls": "dipmark_vllm.launch.cpu_worker.Worker", "dtype": "float32"}
     defaults |= {
         "load_format": "dummy",
         "enforce_eager": True,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dipmark_vllm.detect.detector import Detector, DetectorKey
-from dipmark_vllm.tokenizer import load_tokenizer
+from dipmark_vllm.keys.tokenizers import load_tokenizer
 from tests.adapters.test_transformers import tiny_model
 from tests.support import MODEL
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from dipmark_vllm.config import KeyConfig
 from dipmark_vllm.detect.detector import Detector, DetectorKey
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.measure.canary import Canary, judge_texts
 from dipmark_vllm.measure.client import Client, ServerError, visible_text
 from dipmark_vllm.scheme import Watermark

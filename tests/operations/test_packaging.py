@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from dipmark_vllm.config import KeyConfig
+from dipmark_vllm.keys.config import KeyConfig
 from tests.support import MODEL
 
 ROOT = Path(__file__).parents[2]

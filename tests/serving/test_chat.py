@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from dipmark_vllm import Detector
-from dipmark_vllm.config import KeyConfig
+from dipmark_vllm.keys.config import KeyConfig
 from tests.server import STORY
 from tests.support import dipmark
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from dipmark_vllm import DipmarkError
-from dipmark_vllm.plugin import launch
+from dipmark_vllm.launch import plan as launch
 from tests.support import dipmark
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}

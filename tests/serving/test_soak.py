@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from dipmark_vllm import Detector
-from dipmark_vllm.config import KeyConfig
+from dipmark_vllm.keys.config import KeyConfig
 from tests.server import serving
 
 pytestmark = pytest.mark.slow

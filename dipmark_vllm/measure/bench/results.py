@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dipmark_vllm.config import Policy
 from dipmark_vllm.detect import Detector
 from dipmark_vllm.detect.batch import Batch
+from dipmark_vllm.keys.config import Policy
 from dipmark_vllm.measure.bench.process import Reply
 
 Arm = Literal["off", "on", "mix"]

@@ -8,9 +8,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from dipmark_vllm.config import KeyConfig
 from dipmark_vllm.detect import Detector
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.measure.capacity.entropy import step_entropy
 from dipmark_vllm.measure.capacity.observation import Observation, Observer, visible_span
 from dipmark_vllm.measure.capacity.prompts import Prompt

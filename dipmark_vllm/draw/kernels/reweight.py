@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from dipmark_vllm.kernels.records import (
+from dipmark_vllm.draw.kernels.fields import (
     ADMISSION,
     ALPHA,
     EXACT,
@@ -17,7 +17,7 @@ from dipmark_vllm.kernels.records import (
     real_field,
     row_request,
 )
-from dipmark_vllm.kernels.siphash import keyed_values, noise
+from dipmark_vllm.draw.kernels.siphash import keyed_values, noise
 from dipmark_vllm.scheme import reweight
 from dipmark_vllm.scheme.request import NOISE_BITS
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from dipmark_vllm.kernels.summary import NO_LOGIT
+from dipmark_vllm.draw.kernels.summary import NO_LOGIT
 
 
 @triton.jit

@@ -8,7 +8,7 @@ that position is then sampled unmarked, which is still unbiased.
 import triton
 import triton.language as tl
 
-from dipmark_vllm.kernels.records import (
+from dipmark_vllm.draw.kernels.fields import (
     ADMISSION,
     MAX_WINDOW,
     PROMPT_LENGTH,

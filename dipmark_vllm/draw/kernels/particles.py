@@ -7,7 +7,7 @@ their mass, and systematic resampling gives each tail token its own mass on aver
 import triton
 import triton.language as tl
 
-from dipmark_vllm.kernels.records import (
+from dipmark_vllm.draw.kernels.fields import (
     ADMISSION,
     EXACT,
     HEAD_CHUNKS,
@@ -20,8 +20,8 @@ from dipmark_vllm.kernels.records import (
     TAIL_MASS,
     row_request,
 )
-from dipmark_vllm.kernels.siphash import noise
-from dipmark_vllm.kernels.summary import bits_per_logit, load_chunks, mass_of
+from dipmark_vllm.draw.kernels.siphash import noise
+from dipmark_vllm.draw.kernels.summary import bits_per_logit, load_chunks, mass_of
 from dipmark_vllm.scheme.request import NOISE_BITS
 
 _OFFSETS = tl.constexpr(2 ** (64 - NOISE_BITS))

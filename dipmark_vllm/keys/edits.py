@@ -14,11 +14,11 @@ from typing import Any
 import tomlkit
 from tomlkit.items import InlineTable
 
-from dipmark_vllm.config import KEY_ID_PATTERN, Key, KeyConfig, Policy, read_config_text
 from dipmark_vllm.errors import ConfigError
-from dipmark_vllm.keystore.storage import locked, share_like, write_atomically
+from dipmark_vllm.keys.config import KEY_ID_PATTERN, Key, KeyConfig, Policy, read_config_text
+from dipmark_vllm.keys.storage import locked, share_like, write_atomically
+from dipmark_vllm.keys.tokenizers import fingerprint, key_fingerprints, load_tokenizer
 from dipmark_vllm.scheme.watermark import SchemeName, Watermark
-from dipmark_vllm.tokenizer import fingerprint, key_fingerprints, load_tokenizer
 
 _HEADER = """\
 # Whoever holds these secrets can forge marks as well as detect them. Keep this file private.

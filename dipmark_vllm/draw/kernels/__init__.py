@@ -6,7 +6,3 @@ nucleus     the cut that min-p, top-k and top-p make, searched in the few chunks
 particles   the survivors, or an unbiased sample of them where there are over 256
 reweight    the particles' keyed values, the scheme's reweight, and the draw
 """
-
-from dipmark_vllm.kernels.drawer import TritonDrawer
-
-__all__ = ["TritonDrawer"]

@@ -6,7 +6,7 @@ A `row` here is the tuple (logits, shortlist, shortlist length, peak, scale).
 import triton
 import triton.language as tl
 
-from dipmark_vllm.kernels.summary import NO_LOGIT, load_chunks, mass_of
+from dipmark_vllm.draw.kernels.summary import NO_LOGIT, load_chunks, mass_of
 
 _UNBOUNDED = tl.constexpr(float("inf"))
 ALL_TIES = tl.constexpr(1 << 30)

@@ -13,10 +13,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from dipmark_vllm.detect.batch import MAX_LENGTH, TOO_LONG
 from dipmark_vllm.detect.detector import Detector
-from dipmark_vllm.detect.remote import DETECT_PATH, is_loopback
-from dipmark_vllm.detect.report import Section, report_section, verifier_page
 from dipmark_vllm.detect.result import Detail, Detection
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.verifier.client import DETECT_PATH, is_loopback
+from dipmark_vllm.verifier.report import Section, report_section, verifier_page
 
 MAX_BODY_BYTES = 64 << 20
 MAX_TEXTS = 10_000

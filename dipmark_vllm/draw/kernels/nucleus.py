@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from dipmark_vllm.kernels.cut import ALL_TIES, find_cut, load_tile, mass_within
-from dipmark_vllm.kernels.records import (
+from dipmark_vllm.draw.kernels.cut import ALL_TIES, find_cut, load_tile, mass_within
+from dipmark_vllm.draw.kernels.fields import (
     ADMISSION,
     EXACT,
     HEAD_CHUNKS,
@@ -21,7 +21,7 @@ from dipmark_vllm.kernels.records import (
     real_field,
     row_request,
 )
-from dipmark_vllm.kernels.summary import NO_LOGIT, bits_per_logit, load_chunks, mass_of
+from dipmark_vllm.draw.kernels.summary import NO_LOGIT, bits_per_logit, load_chunks, mass_of
 
 _UNDERFLOW_BITS = tl.constexpr(120.0)  # a token this far below the peak has no float32 mass to lose
 _BOUND_STEPS = tl.constexpr(8)

@@ -8,8 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from dipmark_vllm.config import CONFIG_VARIABLE
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.keys.config import CONFIG_VARIABLE
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -22,7 +22,7 @@ CPU_ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 CPU_SETTINGS = {
-    "worker-cls": "dipmark_vllm.plugin.cpu_worker.Worker",
+    "worker-cls": "dipmark_vllm.launch.cpu_worker.Worker",
     "dtype": "float32",
     "enforce-eager": None,
     "compilation-config": '{"custom_ops": ["none"]}',

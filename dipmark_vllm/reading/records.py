@@ -13,10 +13,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from dipmark_vllm.detect import replies
 from dipmark_vllm.detect.batch import MAX_LENGTH
-from dipmark_vllm.detect.documents import READERS, document_text
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.reading import replies
+from dipmark_vllm.reading.documents import READERS, document_text
 
 STDIN = "-"
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv"}

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dipmark_vllm.config import KeyConfig
 from dipmark_vllm.errors import ConfigError
+from dipmark_vllm.keys.config import KeyConfig
 from tests.support import MODEL, SECRET, write_config
 
 TEXT = f"""\

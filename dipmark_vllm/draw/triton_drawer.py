@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 import triton
 
-from dipmark_vllm.kernels import records
-from dipmark_vllm.kernels.nucleus import nucleus_kernel
-from dipmark_vllm.kernels.one_hot import one_hot_kernel
-from dipmark_vllm.kernels.particles import particles_kernel
-from dipmark_vllm.kernels.reweight import reweight_kernel
-from dipmark_vllm.kernels.summary import summary_kernel
+from dipmark_vllm.draw.kernels import fields
+from dipmark_vllm.draw.kernels.nucleus import nucleus_kernel
+from dipmark_vllm.draw.kernels.one_hot import one_hot_kernel
+from dipmark_vllm.draw.kernels.particles import particles_kernel
+from dipmark_vllm.draw.kernels.reweight import reweight_kernel
+from dipmark_vllm.draw.kernels.summary import summary_kernel
 from dipmark_vllm.scheme import Request
 
 MAX_CHUNKS = 8192  # one program holds a value for every chunk of its row
@@ -67,7 +67,7 @@ class TritonDrawer:
         self._admissions = count(1)
 
         slot_count, max_length = token_ids.shape
-        self._staged = torch.zeros(slot_count, records.REQUEST_FIELDS.value, dtype=torch.int64, device="cpu")
+        self._staged = torch.zeros(slot_count, fields.REQUEST_FIELDS.value, dtype=torch.int64, device="cpu")
         self._staged_rows = self._staged.numpy()
         self._requests = self._staged.to(self._device, copy=True)
         self._cursors = self._zeros(torch.int64, slot_count, 2)
@@ -80,7 +80,7 @@ class TritonDrawer:
 
     def admit(self, slot: int, request: Request | None) -> None:
         """Give `slot` to a marked request, or to one that is not ours. It takes effect at `flush`."""
-        admitted = request and records.pack_request(request, next(self._admissions), self._vocab_size)
+        admitted = request and fields.pack_request(request, next(self._admissions), self._vocab_size)
         self._staged_rows[slot] = 0 if admitted is None else admitted
 
     def flush(self) -> None:
@@ -118,7 +118,7 @@ class TritonDrawer:
             s.plans, *shape, 1 << search_steps, tiles.nucleus // width,
             num_warps=tiles.nucleus_warps, maxnreg=tiles.nucleus_registers,
         )
-        particles_kernel[(rows, records.PARTICLES.value * width // tiles.particles)](
+        particles_kernel[(rows, fields.PARTICLES.value * width // tiles.particles)](
             logits, stride, requests, slots, positions, s.chunk_weights, s.plans, *particles,
             *shape, search_steps, tiles.particles // width, num_warps=tiles.particles_warps,
         )
@@ -135,11 +135,11 @@ class TritonDrawer:
         one_hot_kernel[grid](logits, logits.stride(0), drawn, self._vocab_size, self._tiles.one_hot)
 
     def _allocate(self, rows: int) -> Scratch:
-        particles = records.PARTICLES.value
+        particles = fields.PARTICLES.value
         layout = (
-            (torch.int32, records.MAX_WINDOW.value),
+            (torch.int32, fields.MAX_WINDOW.value),
             *((dtype, self._chunks) for dtype in (torch.float32, torch.float32, torch.int32, torch.int32)),
-            (torch.float64, records.PLAN_FIELDS.value),
+            (torch.float64, fields.PLAN_FIELDS.value),
             *((dtype, particles) for dtype in (torch.int32, torch.float32)),
         )
         return Scratch(*(torch.empty(rows, size, dtype=dtype, device=self._device) for dtype, size in layout))

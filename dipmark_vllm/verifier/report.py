@@ -7,8 +7,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from dipmark_vllm.detect import wording
 from dipmark_vllm.detect.result import Detection
+from dipmark_vllm.verifier import wording
 
 _CHART_WIDTH, _CHART_HEIGHT = 700, 130
 
@@ -65,7 +65,7 @@ class Section:
 
 @cache
 def _templates() -> Environment:
-    loader = PackageLoader("dipmark_vllm.detect")
+    loader = PackageLoader("dipmark_vllm.verifier")
     templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     templates.globals["wording"] = wording
     return templates

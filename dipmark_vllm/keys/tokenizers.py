@@ -9,8 +9,8 @@ from pathlib import Path
 import tokenizers
 from tokenizers import Tokenizer
 
-from dipmark_vllm.config import KeyConfig
 from dipmark_vllm.errors import TokenizerError
+from dipmark_vllm.keys.config import KeyConfig
 
 TOKENIZER_FILE = "tokenizer.json"
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from dipmark_vllm.kernels.records import NOISE_STATE
+from dipmark_vllm.draw.kernels.fields import NOISE_STATE
 
 
 @triton.jit

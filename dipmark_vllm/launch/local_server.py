@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.plugin.launch import Launch, plan_launch
+from dipmark_vllm.launch.plan import Launch, plan_launch
 
 _START_SECONDS = 1200  # a first start downloads the model
 _STOP_SECONDS = 20

@@ -11,10 +11,10 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from dipmark_vllm import Detector
-from dipmark_vllm.config import KeyConfig
 from dipmark_vllm.errors import ConfigError, TokenizerError
-from dipmark_vllm.keystore import NewKey, activate_key, add_keys, create_config, retire_key
-from dipmark_vllm.tokenizer import fingerprint, key_tokenizers, load_tokenizer
+from dipmark_vllm.keys.config import KeyConfig
+from dipmark_vllm.keys.edits import NewKey, activate_key, add_keys, create_config, retire_key
+from dipmark_vllm.keys.tokenizers import fingerprint, key_tokenizers, load_tokenizer
 from tests.support import MODEL, SECRET, dipmark
 
 
@@ -270,7 +270,7 @@ main()
     def test_rotations_at_once_lose_no_key(self, path, tmp_path):
         link = tmp_path / "link.toml"
         link.symlink_to(path)
-        script = "import sys, pathlib; from dipmark_vllm.keystore import add_keys\n"
+        script = "import sys, pathlib; from dipmark_vllm.keys.edits import add_keys\n"
         script += "for _ in range(10): print(*add_keys(pathlib.Path(sys.argv[1]), activate=True))"
         writers = [
             subprocess.Popen([sys.executable, "-c", script, name], stdout=subprocess.PIPE, text=True)

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from dipmark_vllm.kernels.history import find_texture_keys
-from dipmark_vllm.kernels.records import ADMISSION, TEMPERATURE, real_field, row_request
+from dipmark_vllm.draw.kernels.fields import ADMISSION, TEMPERATURE, real_field, row_request
+from dipmark_vllm.draw.kernels.history import find_texture_keys
 
 NO_LOGIT = tl.constexpr(float("-inf"))
 _HIGHEST = tl.constexpr(3.4028234663852886e38)

@@ -1,0 +1,1 @@
+"""Files and streams to texts: records, documents and saved replies."""
