@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from dipmark_vllm.launch.plan import CPU_ENVIRONMENT
+from dipmark_vllm import Detector
+from dipmark_vllm.launch.device import CPU_ENVIRONMENT
 from tests.support import write_config
+from tests.texts import corpus
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -20,11 +22,6 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_ENABLE
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
-
-
-@pytest.fixture(autouse=True)
-def no_ambient_config(monkeypatch):
-    monkeypatch.delenv("DIPMARK_CONFIG", raising=False)
 
 
 @pytest.fixture
@@ -66,3 +63,44 @@ def marked_ids():
         return ids
 
     return generate
+
+
+@pytest.fixture(autouse=True)
+def no_ambient_state(monkeypatch, tmp_path_factory):
+    from huggingface_hub.constants import HF_HOME
+
+    monkeypatch.setenv("HF_HOME", HF_HOME)  # or it would move with XDG_CACHE_HOME
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # as `dipmark detect` would, but undone afterwards
+    for name in ("DIPMARK_CONFIG", "DIPMARK_API_KEY", "VLLM_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def config(tmp_path_factory):
+    return write_config(tmp_path_factory.mktemp("key") / "dipmark.toml")
+
+
+@pytest.fixture(scope="session")
+def detector(config):
+    return Detector.from_config(config)
+
+
+@pytest.fixture(scope="session")
+def english():
+    return corpus("English")
+
+
+@pytest.fixture
+def run(config, monkeypatch, capsys):
+    """`dipmark ARGS` in this process: the exit status, stdout and stderr."""
+    from dipmark_vllm.cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setenv("DIPMARK_CONFIG", str(config))
+        monkeypatch.setattr("sys.argv", ["dipmark", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -1,9 +1,12 @@
 """What tests of every part share."""
 
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import tomlkit
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,3 +26,12 @@ def dipmark(*args, **options):
     """Run the command as a user would."""
     command = [sys.executable, "-m", "dipmark_vllm", *map(str, args)]
     return subprocess.run(command, capture_output=True, **{"text": True, "timeout": 600, **options})
+
+
+def missing(what):
+    """Skip a test that lacks `what`. CI installs everything, so there it fails instead."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def program(name):
+    return shutil.which(name) or missing(f"the program {name}")

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import tomllib
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -23,19 +24,23 @@ from dipmark_vllm.scheme.watermark import SchemeName, Watermark
 
 CONFIG_VARIABLE = "DIPMARK_CONFIG"
 DEFAULT_THRESHOLD = 1e-4
+DEFAULT_TEXTS_PER_HOUR = 600
 KEYGEN_HINT = "Make one with `dipmark keygen --tokenizer MODEL`."
-KEY_ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 MAX_CONFIG_BYTES = 1 << 20
 
 Policy = Literal["default-on", "default-off", "always", "required"]
-KeyId = Annotated[str, Field(pattern=KEY_ID_PATTERN)]
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]  # of a key, a tenant or an analyst
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 _SECRET = re.compile(r"[0-9a-fA-F]{32}")
 _LIKE_A_SECRET = re.compile(r"[0-9a-fA-F]{12,}")  # a typo may have cut it
 
 
 class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, hide_input_in_errors=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, hide_input_in_errors=True, defer_build=True
+    )
 
 
 class Key(_Table):
@@ -49,8 +54,12 @@ class Key(_Table):
     alpha: float = Field(Watermark.alpha, gt=0, le=0.5)
     gamma: float = Field(Watermark.gamma, gt=0, lt=1)
     tokenizer: str = Field(min_length=1)
-    tokenizer_fingerprint: str | None = Field(None, pattern=r"^[0-9a-f]{64}$")
+    tokenizer_fingerprint: Digest | None = None
+    detector_model: str | None = Field(None, min_length=1)
+    tenant: Name | None = None
     retired: bool = False
+    activated_at: datetime | None = None
+    retired_at: datetime | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -59,8 +68,7 @@ class Key(_Table):
             return table
         if "secret" in table:
             raise ValueError("give secret or secret_file, not both")
-        folder = info.context["folder"] if info.context else Path()
-        file = folder / os.path.expanduser(table["secret_file"])
+        file = resolve(table["secret_file"], info.context["folder"] if info.context else Path())
         secret = _read(file, "secret_file").strip()
         if not _SECRET.fullmatch(secret):
             raise ValueError(f"secret_file {file} must hold 32 hexadecimal digits and nothing else")
@@ -72,6 +80,13 @@ class Key(_Table):
         if not _SECRET.fullmatch(secret.get_secret_value()):
             raise ValueError("must be 32 hexadecimal digits")
         return secret
+
+    @field_validator("detector_model")
+    @classmethod
+    def _is_not_a_url(cls, model: str | None) -> str | None:
+        if model is not None and "://" in model:
+            raise ValueError("must be a hub name or a folder, so that a config never sends text anywhere")
+        return model
 
     @property
     def watermark(self) -> Watermark:
@@ -85,13 +100,46 @@ class Key(_Table):
         fields = f"dipmark key {self.scheme} {self.window} {shape} ".encode()
         return hashlib.sha256(fields + self.watermark.secret).hexdigest()[:16]
 
+    @property
+    def draw_fingerprint(self) -> str:
+        """All that two ranks must agree on to draw alike, which includes the α that no detector sees."""
+        return f"{self.fingerprint} {self.alpha}"
+
+
+class Floor(_Table):
+    """The `[floor]` table: the least freedom that a request's sampling settings must leave."""
+
+    temperature: float = Field(0.2, ge=0.01, le=2)
+    top_p: float = Field(0.4, gt=0, le=1)
+    min_p: float = Field(0.6, ge=0, lt=1)  # the highest that passes
+    raise_requests: bool = False
+
+
+class Tenant(_Table):
+    """One `[tenants.NAME]` table. Its keys are those that name it."""
+
+    policy: Policy | None = None
+    api_key_sha256: list[Digest] = []
+
+
+class Analyst(_Table):
+    """One `[analysts.NAME]` table."""
+
+    api_key_sha256: list[Digest] = []
+    texts_per_hour: int = Field(DEFAULT_TEXTS_PER_HOUR, ge=1)
+
 
 class KeyConfig(_Table):
     format: Literal[1]
     active: list[str]  # a single id in the file becomes a list of one
     policy: Policy = "default-on"
     threshold: float = Field(DEFAULT_THRESHOLD, gt=0, lt=1)
-    keys: dict[KeyId, Key] = Field(min_length=1)
+    short_requests: Literal["serve", "refuse"] = "serve"
+    trusted_tenant_header: str | None = Field(None, pattern=r"^[A-Za-z0-9-]+$")
+    floor: Floor = Field(default_factory=lambda: Floor.model_construct())
+    keys: dict[Name, Key] = Field(min_length=1)
+    tenants: dict[Name, Tenant] = {}
+    analysts: dict[Name, Analyst] = {}
 
     _folder: Path = Path()
 
@@ -102,22 +150,44 @@ class KeyConfig(_Table):
 
     @model_validator(mode="after")
     def _active_keys_can_mark(self) -> Self:
-        by_tokenizer: dict[str, str] = {}
+        first_of_its_kind: dict[tuple[str, str | None], str] = {}
         for key_id in self.active:
             if key_id not in self.keys:
                 raise ValueError(f"active: there is no [keys.{key_id}] table")
             key = self.keys[key_id]
             if key.retired:
                 raise ValueError(f"active: key {key_id} is retired, so it cannot mark new text")
-            rival = by_tokenizer.setdefault(key.tokenizer_fingerprint or key.tokenizer, key_id)
+            kind = key.tokenizer_fingerprint or key.tokenizer, key.tenant
+            rival = first_of_its_kind.setdefault(kind, key_id)
             if rival != key_id:
                 raise ValueError(f"active: keys {rival} and {key_id} have the same tokenizer; choose one")
         return self
 
+    @model_validator(mode="after")
+    def _tenants_are_distinct(self) -> Self:
+        for key_id, key in self.keys.items():
+            if key.tenant is not None and key.tenant not in self.tenants:
+                raise ValueError(f"keys.{key_id}.tenant: there is no [tenants.{key.tenant}] table")
+        holders: list[Tenant | Analyst] = [*self.tenants.values(), *self.analysts.values()]
+        digests = [digest for holder in holders for digest in holder.api_key_sha256]
+        if len(set(digests)) < len(digests):
+            raise ValueError("api_key_sha256: one API key is listed twice, so its holder would be unclear")
+        return self
+
     @property
     def folder(self) -> Path:
-        """Where relative `tokenizer` and `secret_file` paths start."""
+        """Where the config's relative paths start."""
         return self._folder
+
+    def files(self) -> list[Path]:
+        """The secret files and tokenizers that the keys name."""
+        names = [name for key in self.keys.values() for name in (key.secret_file, key.tokenizer) if name]
+        return [resolve(name, self.folder) for name in names]
+
+    def state_of(self, key_id: str) -> Literal["active", "standby", "retired"]:
+        if key_id in self.active:
+            return "active"
+        return "retired" if self.keys[key_id].retired else "standby"
 
     @staticmethod
     def folder_of(path: Path) -> Path:
@@ -147,6 +217,11 @@ class KeyConfig(_Table):
             return config
         # Raised out here because both exceptions hold the text. A secret may also sit in the wrong field.
         raise ConfigError(f"{path}: {_LIKE_A_SECRET.sub('<hidden>', problems)}")
+
+
+def resolve(name: str, folder: Path) -> Path:
+    """What a path in a config means. Every reader of such a path comes here, so that all agree."""
+    return folder / os.path.expanduser(name)
 
 
 def config_path(path: str | os.PathLike[str] | None = None) -> Path:

@@ -1,23 +1,22 @@
-"""The changes that a key config goes through. None removes a key or alters what it detects."""
+"""The changes that a config's keys go through. None removes a key or alters its secret."""
 
 import os
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-import tomlkit
-from tomlkit.items import InlineTable
+from tokenizers import Tokenizer
 
-from dipmark_vllm.errors import ConfigError
-from dipmark_vllm.keys.config import KEY_ID_PATTERN, Key, KeyConfig, Policy, read_config_text
-from dipmark_vllm.keys.storage import locked, share_like, write_atomically
-from dipmark_vllm.keys.tokenizers import fingerprint, key_fingerprints, load_tokenizer
+from dipmark_vllm.errors import ConfigError, TokenizerError
+from dipmark_vllm.keys.config import NAME_PATTERN, Key, KeyConfig, Policy, resolve
+from dipmark_vllm.keys.draft import Draft, editing
+from dipmark_vllm.keys.saved_tokenizer import SavedTokenizer
+from dipmark_vllm.keys.storage import locked, share_like, store
+from dipmark_vllm.keys.tokenizers import Source, key_fingerprint, key_tokenizer
 from dipmark_vllm.scheme.watermark import SchemeName, Watermark
 
 _HEADER = """\
@@ -28,6 +27,9 @@ format = 1
 active = []
 """
 _SETTINGS = {"layered": ("window", "layers"), "paper": ("window", "alpha", "gamma")}
+_SAME_VOCABULARY = 0.98  # the share of a saved tokenizer's tokens that its repair must keep, with their ids
+
+Seat = tuple[str, str | None]  # a tokenizer's fingerprint and a tenant, which have one active key
 
 
 @dataclass(frozen=True)
@@ -37,66 +39,83 @@ class NewKey:
     key_id: str | None = None
     scheme: SchemeName | None = None
     secret_file: Path | None = None  # read if it exists, and otherwise written
+    tenant: str | None = None
+    detector_model: str | None = None
 
     def __post_init__(self) -> None:
-        if self.key_id is not None and not re.fullmatch(KEY_ID_PATTERN, self.key_id):
-            raise ConfigError(
-                "A key id is 1 to 64 letters, digits, - _ or . and starts with a letter or digit."
-            )
+        if self.key_id is not None:
+            check_name(self.key_id, "A key id")
+
+
+def check_name(name: str, what: str) -> None:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise ConfigError(f"{what} is 1 to 64 letters, digits, - _ or . and starts with a letter or digit.")
 
 
 def create_config(
-    path: str | os.PathLike[str], tokenizer: str, key: NewKey | None = None, policy: Policy = "default-on"
+    path: str | os.PathLike[str],
+    tokenizer: str | Source,
+    key: NewKey | None = None,
+    policy: Policy = "default-on",
 ) -> KeyConfig:
-    """Write a config with one active key, and save `tokenizer` (a hub name or a path) beside it."""
+    """Write a config with one active key, and save the tokenizer beside it."""
     file = Path(path)
     _refuse_overwriting(file)
-    copy = _TokenizerCopy.of(tokenizer)  # outside the lock, since it may download
+    saved = _fetch(tokenizer)
     with locked(file):
         _refuse_overwriting(file)
-        draft = _Draft(file, f'{_HEADER}policy = "{policy}"\n')
-        draft.activate(draft.add(key or NewKey(), copy.save(draft.folder), follows=None), replaces=None)
+        draft = Draft(file, f'{_HEADER}policy = "{policy}"\n')
+        key_id = _add_key(draft, key or NewKey(), saved.save(draft.folder), follows=None, tenant=None)
+        draft.activate(key_id, replaces=None)
         return draft.commit()
 
 
 def add_keys(
-    path: Path, tokenizer: str | None = None, key: NewKey | None = None, *, activate: bool
+    path: Path, tokenizer: str | Source | None = None, key: NewKey | None = None, *, activate: bool
 ) -> list[str]:
-    """Add a key for `tokenizer`, or else one for each active key's. Returns the new ids."""
-    key = key or NewKey()
-    copy = _TokenizerCopy.of(tokenizer) if tokenizer is not None else None
-    with _editing(path) as (config, draft):
-        active = _active_by_tokenizer(config)
-        if not copy and not active:
-            raise ConfigError("No key is active, so name the model with --tokenizer.")
-        if not copy and len(active) > 1 and (key.key_id or key.secret_file):
-            raise ConfigError("Several keys are active, so --id and --secret-file need --tokenizer.")
-        for digest in [copy.fingerprint] if copy else active:
-            # A new model's key follows the settings of a model that is served already.
-            follows = config.keys[active.get(digest) or [*config.keys, *config.active][-1]]
-            if copy or not follows.tokenizer_fingerprint:
-                fields = (copy or _TokenizerCopy.of(follows.tokenizer, config.folder)).save(config.folder)
-            else:
-                fields = follows.model_dump(include={"tokenizer", "tokenizer_fingerprint"})
-            key_id = draft.add(key, fields, follows)
-            if activate:
-                draft.activate(key_id, replaces=active.get(digest))
-    return draft.added
+    """Add a key for `tokenizer`, or else one for each active key. Returns the new ids."""
+    saved = None if tokenizer is None else _fetch(tokenizer)
+    with editing(path) as (config, draft):
+        return add_keys_to(config, draft, saved, key or NewKey(), activate=activate)
+
+
+def add_keys_to(
+    config: KeyConfig, draft: Draft, saved: SavedTokenizer | None, key: NewKey, *, activate: bool
+) -> list[str]:
+    if key.tenant is not None and key.tenant not in draft.document.get("tenants", {}):
+        raise ConfigError("There is no tenant of that name. `dipmark tenants list` shows them.")
+    active = _active_keys(config)
+    seats = _seats_to_fill(list(active), saved, key.tenant)
+    if len(seats) > 1 and (key.key_id or key.secret_file):
+        raise ConfigError("Several keys are active, so --id and --secret-file need --tokenizer or --tenant.")
+    added = []
+    for seat in seats:
+        digest, tenant = seat
+        follows = config.keys[_key_to_follow(config, active, seat)]
+        if saved is not None:
+            tokenizer_fields = saved.save(config.folder)
+        elif follows.tokenizer_fingerprint is None:
+            tokenizer_fields = _fetch(Source(follows.tokenizer, config.folder)).save(config.folder)
+        else:
+            tokenizer_fields = {"tokenizer": follows.tokenizer, "tokenizer_fingerprint": digest}
+        added.append(_add_key(draft, key, tokenizer_fields, follows, tenant))
+        if activate:
+            draft.activate(added[-1], replaces=active.get(seat))
+    return added
 
 
 def activate_key(path: Path, key_id: str) -> None:
-    """Make `key_id` the key that marks new text for its tokenizer."""
-    with _editing(path) as (config, draft):
+    """Make `key_id` the key that marks new text for its tokenizer and its tenant."""
+    with editing(path) as (config, draft):
         _require_key(config, key_id)
         if config.keys[key_id].retired:
             raise ConfigError(f"Key {key_id} is retired, so it cannot mark new text.")
-        digest = _fingerprints(config, [key_id])[key_id]
-        draft.activate(key_id, replaces=_active_by_tokenizer(config).get(digest))
+        draft.activate(key_id, replaces=_active_keys(config).get(_seat_of(config, key_id)))
 
 
 def retire_key(path: Path, key_id: str, *, force: bool = False) -> None:
     """Leave `key_id` able to detect only. An active key needs `force`."""
-    with _editing(path) as (config, draft):
+    with editing(path) as (config, draft):
         _require_key(config, key_id)
         if key_id in config.active and not force:
             raise ConfigError(
@@ -106,114 +125,136 @@ def retire_key(path: Path, key_id: str, *, force: bool = False) -> None:
         draft.retire(key_id)
 
 
-@dataclass(frozen=True)
-class _TokenizerCopy:
-    name: str
-    fingerprint: str
-    json: str
+def repair_keys(path: Path, tokenizer: str | Source) -> list[str]:
+    """Point every key that has this model's vocabulary to a fresh copy of its tokenizer. Returns their ids.
 
-    @classmethod
-    def of(cls, name: str, folder: Path = Path()) -> "_TokenizerCopy":
-        if not name.strip():
-            raise ConfigError("--tokenizer is empty. Give the hub name or the path of the model you serve.")
-        tokenizer = load_tokenizer(name, folder)
-        return cls(name, fingerprint(tokenizer), tokenizer.to_str())
-
-    def save(self, folder: Path) -> dict[str, str]:
-        """Returns the fields by which a key points to the copy."""
-        label = re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(self.name).name.removesuffix(".json"))[:64].strip(".-")
-        ending = f"{self.fingerprint[:12]}.json"
-        file = min(folder.glob(f"tokenizers/*-{ending}"), default=None)
-        file = file or folder / "tokenizers" / f"{label or 'tokenizer'}-{ending}"
-        write_atomically(file, self.json, mode=0o644)
-        return {"tokenizer": f"tokenizers/{file.name}", "tokenizer_fingerprint": self.fingerprint}
+    The mark is on the ids that the model wrote, so the right splitting rule also finds it in older text.
+    """
+    saved = _fetch(tokenizer)
+    with editing(path) as (config, draft):
+        repaired = [key_id for key_id in config.keys if _has_vocabulary(config, key_id, saved.tokenizer)]
+        if not repaired:
+            raise ConfigError(f"No key was made for the vocabulary of {saved.name}, so none was changed.")
+        fields = saved.save(config.folder)
+        for key_id in repaired:
+            draft.document["keys"][key_id].update(fields)
+    return repaired
 
 
-class _Draft:
-    """A config being changed, with its comments. Files that it points to are on disk before it is."""
+def _fetch(tokenizer: str | Source) -> SavedTokenizer:
+    """Call it outside the lock where possible, since it may download."""
+    return SavedTokenizer.of(Source(tokenizer) if isinstance(tokenizer, str) else tokenizer)
 
-    def __init__(self, path: Path, text: str) -> None:
-        self.path = path
-        self.folder = KeyConfig.folder_of(path)
-        self.document: Any = tomlkit.parse(text)
-        self.added: list[str] = []
 
-    def add(self, key: NewKey, tokenizer_fields: dict[str, str], follows: Key | None) -> str:
-        tables = self.document.get("keys", {})
-        key_id = key.key_id or next(key_id for key_id in _dated_ids() if key_id not in tables)
-        if key_id in tables:
-            raise ConfigError(f"There is already a key {key_id}, and a key is never overwritten.")
-        template = follows or Watermark
-        scheme = key.scheme or template.scheme
-        settings = {name: getattr(template, name) for name in _SETTINGS[scheme]}
-        fields = {**self._secret(key, key_id, follows), "scheme": scheme, **settings, **tokenizer_fields}
-        if isinstance(tables, InlineTable):
-            tables[key_id] = fields
-        else:  # as text, because tomlkit would put a new table in the middle of dotted keys
-            table = tomlkit.dumps({"keys": {key_id: fields}})
-            self.document = tomlkit.parse(f"{tomlkit.dumps(self.document).rstrip()}\n\n{table}")
-        self.added.append(key_id)
-        return key_id
+def _has_vocabulary(config: KeyConfig, key_id: str, tokenizer: Tokenizer) -> bool:
+    try:
+        own = key_tokenizer(config, key_id).get_vocab(with_added_tokens=False).items()
+    except TokenizerError:
+        return False  # an old key's tokenizer may be gone, which must not block the others' repair
+    theirs = tokenizer.get_vocab(with_added_tokens=False).items()
+    return len(own & theirs) >= _SAME_VOCABULARY * max(len(own), len(theirs))
 
-    def activate(self, key_id: str, replaces: str | None) -> None:
-        listed = self.document["active"]
-        if isinstance(listed, str) or not listed:
-            self.document["active"] = [listed, key_id] if listed and not replaces else key_id
-        elif replaces:  # in place, as each item may have a comment
-            listed[listed.index(replaces)] = key_id
-        else:
-            listed.append(key_id)
 
-    def retire(self, key_id: str) -> None:
-        if self.document["active"] == key_id:
-            self.document["active"] = []
-        elif isinstance(self.document["active"], list) and key_id in self.document["active"]:
-            self.document["active"].remove(key_id)
-        self.document["keys"][key_id]["retired"] = True
+def _seat_of(config: KeyConfig, key_id: str) -> Seat:
+    key = config.keys[key_id]
+    return key_fingerprint(key, config.folder), key.tenant
 
-    def commit(self) -> KeyConfig:
-        text = tomlkit.dumps(self.document)
-        config = KeyConfig.parse(text, self.path)
-        for key_id in self.added:
-            for other, key in config.keys.items():
-                if other != key_id and key.watermark.secret == config.keys[key_id].watermark.secret:
-                    raise ConfigError(
-                        f"The secret file holds the secret of key {other}. A new key needs its own."
-                    )
-        write_atomically(self.path, text)
-        return config
 
-    def _secret(self, key: NewKey, key_id: str, follows: Key | None) -> dict[str, str]:
-        # A config that keeps its secrets outside may well be public, so it must not gain one.
-        named = follows and follows.secret_file
-        sibling = self.folder / os.path.expanduser(named) if named else None
-        file = key.secret_file or (sibling and sibling.with_name(f"{key_id}.secret"))
-        if not file:
-            return {"secret": secrets.token_hex(16)}
-        file = Path(os.path.abspath(file.expanduser()))
-        if os.path.realpath(file) == os.path.realpath(self.path):
+def _active_keys(config: KeyConfig) -> dict[Seat, str]:
+    return {_seat_of(config, key_id): key_id for key_id in config.active}
+
+
+def _seats_to_fill(taken: list[Seat], saved: SavedTokenizer | None, tenant: str | None) -> list[Seat]:
+    if saved is not None:
+        return [(saved.fingerprint, tenant)]
+    if not taken:
+        raise ConfigError("No key is active, so name the model with --tokenizer.")
+    if tenant is None:
+        return taken
+    return list(dict.fromkeys((digest, tenant) for digest, _ in taken))
+
+
+def _key_to_follow(config: KeyConfig, active: dict[Seat, str], seat: Seat) -> str:
+    """The key whose settings a new one takes: the one it replaces, else its model's, else the newest."""
+    same_model = [key_id for (digest, _), key_id in active.items() if digest == seat[0]]
+    return active.get(seat) or [*config.keys, *config.active, *same_model][-1]
+
+
+def _add_key(
+    draft: Draft, key: NewKey, tokenizer_fields: dict[str, str], follows: Key | None, tenant: str | None
+) -> str:
+    taken = draft.document.get("keys", {})
+    key_id = key.key_id or next(each for each in _dated_ids(tenant) if each not in taken)
+    if key_id in taken:
+        raise ConfigError(f"There is already a key {key_id}, and a key is never overwritten.")
+    template = follows or Watermark
+    scheme = key.scheme or template.scheme
+    fields = {
+        **_secret_field(draft, key.secret_file, key_id, follows),
+        "scheme": scheme,
+        **{name: getattr(template, name) for name in _SETTINGS[scheme]},
+        **tokenizer_fields,
+        "detector_model": key.detector_model or _inherited_model(follows, tokenizer_fields),
+        "tenant": tenant,
+    }
+    draft.add_table("keys", key_id, {name: value for name, value in fields.items() if value is not None})
+    _require_own_secret(draft.checked(), key_id)
+    return key_id
+
+
+def _inherited_model(follows: Key | None, tokenizer_fields: dict[str, str]) -> str | None:
+    if follows is None:
+        return None
+    is_same_tokenizer = follows.tokenizer_fingerprint in (None, tokenizer_fields["tokenizer_fingerprint"])
+    return follows.detector_model if is_same_tokenizer else None
+
+
+def _secret_field(draft: Draft, named: Path | None, key_id: str, follows: Key | None) -> dict[str, str]:
+    # A config that keeps its secrets outside may well be public, so it must not gain one.
+    sibling = resolve(follows.secret_file, draft.folder) if follows and follows.secret_file else None
+    if named is not None:
+        file = Path(os.path.abspath(named.expanduser()))
+        if os.path.realpath(file) == os.path.realpath(draft.path):
             raise ConfigError("The secret file cannot be the key config itself.")
         if not file.exists():
-            write_atomically(file, secrets.token_hex(16) + "\n")
-            if sibling:
-                share_like(sibling, file)
-        inside = file.is_relative_to(self.folder)
-        return {"secret_file": (file.relative_to(self.folder) if inside else file).as_posix()}
+            store(file, secrets.token_hex(16) + "\n")
+            _share_like(sibling, file)
+    elif sibling is not None:
+        file = _new_secret_file(Path(os.path.abspath(sibling.parent)), key_id)
+        _share_like(sibling, file)
+    else:
+        return {"secret": secrets.token_hex(16)}
+    is_inside = file.is_relative_to(draft.folder)
+    return {"secret_file": (file.relative_to(draft.folder) if is_inside else file).as_posix()}
 
 
-@contextmanager
-def _editing(path: Path) -> Iterator[tuple[KeyConfig, _Draft]]:
-    read_config_text(path)  # so that a mistyped path leaves no lock file behind
-    with locked(path):
-        text = read_config_text(path)
-        config = KeyConfig.parse(text, path)
-        draft = _Draft(path, text)
-        yield config, draft
-        draft.commit()
+def _new_secret_file(folder: Path, key_id: str) -> Path:
+    """A file that nobody named is never adopted: it may hold another config's secret."""
+    for number in count(1):
+        file = folder / (f"{key_id}.secret" if number == 1 else f"{key_id}.{number}.secret")
+        try:
+            file.touch(0o600, exist_ok=False)  # claims the name, as the other config has another lock
+        except FileExistsError:
+            continue
+        store(file, secrets.token_hex(16) + "\n")
+        break
+    return file
+
+
+def _share_like(sibling: Path | None, file: Path) -> None:
+    if sibling is not None:
+        share_like(sibling, file)
+
+
+def _require_own_secret(config: KeyConfig, key_id: str) -> None:
+    for other, key in config.keys.items():
+        if other != key_id and key.watermark.secret == config.keys[key_id].watermark.secret:
+            raise ConfigError(f"The secret file holds the secret of key {other}. A new key needs its own.")
 
 
 def _refuse_overwriting(path: Path) -> None:
-    if os.path.exists(path) and not (path.is_file() and path.stat().st_size == 0):
+    is_empty_file = path.is_file() and path.stat().st_size == 0
+    if os.path.exists(path) and not is_empty_file:
         hint = "`dipmark keys rotate` adds a key to it" if path.is_file() else "--config must name a file"
         raise ConfigError(f"{path} already exists, and is never overwritten: {hint}.")
 
@@ -223,16 +264,8 @@ def _require_key(config: KeyConfig, key_id: str) -> None:
         raise ConfigError("There is no key with that id. `dipmark keys list` shows them.")
 
 
-def _fingerprints(config: KeyConfig, key_ids: list[str]) -> dict[str, str]:
-    """Of these keys alone: an old key's tokenizer may be gone, which must not block a rotation."""
-    return key_fingerprints(config.model_copy(update={"keys": {each: config.keys[each] for each in key_ids}}))
-
-
-def _active_by_tokenizer(config: KeyConfig) -> dict[str, str]:
-    return {digest: key_id for key_id, digest in _fingerprints(config, config.active).items()}
-
-
-def _dated_ids() -> Iterator[str]:
+def _dated_ids(tenant: str | None) -> Iterator[str]:
     month = f"{datetime.now(UTC):%Y-%m}"
-    yield month
-    yield from (f"{month}_{number}" for number in count(2))  # a hyphen would read as a day
+    first = month if tenant is None else f"{tenant[:48]}-{month}"
+    yield first
+    yield from (f"{first}_{number}" for number in count(2))  # a hyphen would read as a day

@@ -9,8 +9,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from dipmark_vllm.errors import ConfigError
+from dipmark_vllm.files import PRIVATE, replacing
 
-PRIVATE = 0o600
 LOCK_WAIT_SECONDS = 120
 
 
@@ -26,28 +26,13 @@ def locked(config: Path) -> Iterator[None]:
         raise ConfigError(f"Cannot write {error.filename or config}: {error.strerror}") from None
 
 
-def write_atomically(path: Path, text: str, mode: int = PRIVATE) -> None:
-    """Readers see the old contents or the new. A link stays a link. Call it inside `locked`."""
-    path = Path(os.path.realpath(path))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.new")  # one name, so that kills do not pile up copies of secrets
-    draft.unlink(missing_ok=True)
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
+def store(path: Path, text: str, mode: int = PRIVATE) -> None:
+    """Call it inside `locked`. Its draft has one name, so that kills do not pile up copies of secrets."""
+    Path(os.path.realpath(path)).parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, mode) as draft:
+        draft.write(text.encode())
         if mode == PRIVATE and path.exists() and path.stat().st_size:
-            share_like(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    with suppress(OSError):  # Windows and some network file systems cannot sync a folder
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+            share_like(path, Path(draft.name))
 
 
 def share_like(model: Path, path: Path) -> None:

@@ -1,99 +1,131 @@
-"""Loading a tokenizer, and telling whether it is the one that a key was made for."""
+"""Loading the tokenizer that a key was made for. A tokenizer.json needs no other library."""
 
 import hashlib
-import json
 import os
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 import tokenizers
 from tokenizers import Tokenizer
 
 from dipmark_vllm.errors import TokenizerError
-from dipmark_vllm.keys.config import KeyConfig
+from dipmark_vllm.keys.config import Key, KeyConfig, resolve
+from dipmark_vllm.keys.fingerprint import fingerprint
 
 TOKENIZER_FILE = "tokenizer.json"
 
-# Frozen with format 1. Libraries write the same normaliser and pre-tokeniser in different ways, so the
-# fingerprint takes what they do to these texts. Every character here was in Unicode 6.
-_PROBES = (
-    "The keeper's lamp isn't lit; THEY'LL wait, won't they? McDonald paid $1234567.89 on 2027-01-02.",
-    "def f(x_1):\n\tif x_1 >= 10:\r\n        return {'a': [1, 2]}  # ok\n\n\nhttp://a.b/c?d=e",
-    "Zażółć gęślą jaźń. Größe, café, cafe\u0301, \ufb01n, \uff21\u00b2. Привет, мир! 你好，世界。 \U0001f600",
-)
+
+@dataclass(frozen=True)
+class Source:
+    """Where a tokenizer comes from. `name` is a path, taken from `folder`, or else a hub name."""
+
+    name: str
+    folder: Path = Path()
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def path(self) -> Path:
+        return resolve(self.name, self.folder)
+
+    @property
+    def location(self) -> str:
+        """What other libraries' loaders take."""
+        return str(self.path) if self.path.exists() else self.name
+
+    def failure(self, cause: object) -> TokenizerError:
+        guessed = f"{self.name} (there is no {self.path}, so it was taken for a hub name)"
+        return TokenizerError(
+            f"Cannot load the tokenizer {self.path if self.path.exists() else guessed}: {cause}"
+        )
 
 
-def load_tokenizer(name: str, folder: Path = Path(), revision: str | None = None) -> Tokenizer:
-    """The tokenizer at the path `name`, taken from `folder`, or else the one with that hub name.
-
-    Its own truncation and padding are off. A hub tokenizer that is cached needs no network call.
-    """
-    return _load(name, folder, revision)[0]
-
-
-def fingerprint(tokenizer: Tokenizer) -> str:
-    """A digest of what decides token ids. Frozen with format 1, and defined in docs/format.md."""
-    model = json.loads(tokenizer.to_str())["model"]
-    vocabulary = tokenizer.get_vocab(with_added_tokens=True)
-    parts = [
-        sorted(zip(vocabulary.values(), vocabulary, strict=True)),
-        model.get("merges", []),
-        # Thousandths, because a score's last digits change as it passes through JSON and float32.
-        [round(score * 1000) for _, score in model["vocab"]] if model["type"] == "Unigram" else [],
-        [tokenizer.encode(probe, add_special_tokens=False).ids for probe in _PROBES],
-    ]
-    return hashlib.sha256(json.dumps(parts, separators=(",", ":")).encode()).hexdigest()
+def load_tokenizer(name: str, folder: Path = Path()) -> Tokenizer:
+    """Its own truncation and padding are off. A hub tokenizer that is cached needs no network call."""
+    source = Source(name, folder)
+    return build(next(definitions(source)), source)
 
 
 def key_tokenizers(config: KeyConfig) -> dict[str, Tokenizer]:
     """Each key's tokenizer, checked against its fingerprint. Keys that name the same one share it."""
-    loaded = {name: _load(name, config.folder) for name in {key.tokenizer for key in config.keys.values()}}
+    loaded: dict[tuple[str, str | None], Tokenizer] = {}
+    by_key = {}
     for key_id, key in config.keys.items():
-        if key.tokenizer_fingerprint and not _has_fingerprint(
-            *loaded[key.tokenizer], key.tokenizer_fingerprint
-        ):
-            raise TokenizerError(
-                f"The tokenizer {key.tokenizer} is not the one that key {key_id} was made for: it does not "
-                f"match keys.{key_id}.tokenizer_fingerprint. Restore the original tokenizer."
-            )
-    return {key_id: loaded[key.tokenizer][0] for key_id, key in config.keys.items()}
+        identity = key.tokenizer, key.tokenizer_fingerprint
+        if identity not in loaded:
+            loaded[identity] = key_tokenizer(config, key_id)
+        by_key[key_id] = loaded[identity]
+    return by_key
 
 
-def key_fingerprints(config: KeyConfig) -> dict[str, str]:
-    """Each key's tokenizer fingerprint: the recorded one, or else that of the tokenizer it names."""
-    unrecorded = {key.tokenizer for key in config.keys.values() if key.tokenizer_fingerprint is None}
-    computed = {name: fingerprint(load_tokenizer(name, config.folder)) for name in unrecorded}
-    return {
-        key_id: key.tokenizer_fingerprint or computed[key.tokenizer] for key_id, key in config.keys.items()
-    }
+def key_tokenizer(config: KeyConfig, key_id: str) -> Tokenizer:
+    key = config.keys[key_id]
+    source = Source(key.tokenizer, config.folder)
+    for definition in definitions(source, key.tokenizer_fingerprint is not None):
+        tokenizer = build(definition, source)
+        if key.tokenizer_fingerprint is None or _matches(tokenizer, definition, key.tokenizer_fingerprint):
+            return tokenizer
+    raise TokenizerError(
+        f"The tokenizer {key.tokenizer} is not the one that key {key_id} was made for: it does not "
+        f"match keys.{key_id}.tokenizer_fingerprint. Restore the original tokenizer."
+    )
 
 
-def _load(name: str, folder: Path, revision: str | None = None) -> tuple[Tokenizer, bytes]:
-    """The tokenizer, and the JSON that it was built from."""
-    path = folder / Path(name).expanduser()
+def key_fingerprint(key: Key, folder: Path) -> str:
+    """The fingerprint that the key records, or else that of the tokenizer that it names."""
+    if key.tokenizer_fingerprint is not None:
+        return key.tokenizer_fingerprint
+    return _fingerprint_of(next(definitions(Source(key.tokenizer, folder))))
+
+
+def definitions(source: Source, with_generic: bool = False) -> Iterator[bytes]:
+    """The tokenizer as JSON: its own file, or else a conversion.
+
+    A key may record the fingerprint of Transformers' generic conversion, even where that one splits text
+    wrongly. `with_generic` offers it first, for a caller that has a fingerprint to choose by.
+    """
     try:
-        if path.is_file():
-            source = path.read_bytes()
-        elif path.is_dir():
-            file = path / TOKENIZER_FILE
-            source = file.read_bytes() if file.exists() else _converted(str(path), None)
-        else:
-            source = _from_hub(name, revision)
-        tokenizer = Tokenizer.from_buffer(source)
+        source = _from_modelscope(source)
+        if own := _own_definition(source):
+            yield own
+            return
+        from dipmark_vllm.keys import conversion
+
+        if with_generic and (generic := conversion.generic(source.location, source.revision)):
+            yield generic.to_str().encode()
+        yield conversion.convert(source.location, source.revision, source.trust_remote_code).to_str().encode()
+    except Exception as error:  # each loader has errors of its own
+        raise source.failure(error) from None
+
+
+def build(definition: bytes, source: Source) -> Tokenizer:
+    try:
+        return _parsed(definition)
     except Exception as error:  # `tokenizers` raises the base class
-        place = path if path.exists() else f"{name} (there is no {path}, so it was taken for a hub name)"
-        raise TokenizerError(f"Cannot load the tokenizer {place}: {error}") from None
+        raise source.failure(error) from None
+
+
+def _parsed(definition: bytes) -> Tokenizer:
+    tokenizer = Tokenizer.from_buffer(definition)
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    return tokenizer, source
+    return tokenizer
 
 
-def _has_fingerprint(tokenizer: Tokenizer, source: bytes, expected: str) -> bool:
+@lru_cache(8)
+def _fingerprint_of(definition: bytes) -> str:
+    return fingerprint(_parsed(definition))
+
+
+def _matches(tokenizer: Tokenizer, definition: bytes, expected: str) -> bool:
     """A fingerprint takes longer than a detection, so a match is remembered in an empty file.
 
     Its name is a digest of all that the match depends on, so it cannot vouch for anything else.
     """
-    digest = hashlib.sha256(f"{expected} {tokenizers.__version__} ".encode() + source).hexdigest()
+    digest = hashlib.sha256(f"{expected} {tokenizers.__version__} ".encode() + definition).hexdigest()
     note = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dipmark", digest)
     if os.path.exists(note):
         return True
@@ -105,7 +137,27 @@ def _has_fingerprint(tokenizer: Tokenizer, source: bytes, expected: str) -> bool
     return True
 
 
-def _from_hub(name: str, revision: str | None) -> bytes:
+def _from_modelscope(source: Source) -> Source:
+    """Where vLLM takes its models from ModelScope, a name means the folder that vLLM downloads."""
+    uses_modelscope = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
+    if not uses_modelscope or source.path.exists():
+        return source
+    from dipmark_vllm.keys import conversion
+
+    return replace(source, name=conversion.download_as_vllm_does(source.name, source.revision), revision=None)
+
+
+def _own_definition(source: Source) -> bytes | None:
+    path = source.path
+    if path.is_file():
+        return None if path.suffix == ".gguf" else path.read_bytes()
+    if path.is_dir():
+        file = path / TOKENIZER_FILE
+        return file.read_bytes() if file.exists() else None
+    return _from_hub(source.name, source.revision)
+
+
+def _from_hub(name: str, revision: str | None) -> bytes | None:
     from huggingface_hub import try_to_load_from_cache
 
     cached = try_to_load_from_cache(name, TOKENIZER_FILE, revision=revision)
@@ -120,13 +172,4 @@ def _from_hub(name: str, revision: str | None) -> bytes:
     except LocalEntryNotFoundError:
         raise
     except EntryNotFoundError:
-        return _converted(name, revision)
-
-
-def _converted(name: str, revision: str | None) -> bytes:
-    """A SentencePiece, tiktoken or Tekken tokenizer, which has no tokenizer.json of its own."""
-    try:
-        from transformers import TokenizersBackend
-    except ImportError:
-        raise TokenizerError(f"it has no {TOKENIZER_FILE}; install `transformers` to convert it") from None
-    return TokenizersBackend.from_pretrained(name, revision=revision).backend_tokenizer.to_str().encode()
+        return None

@@ -1,28 +1,48 @@
 """The p-value of a count of green outcomes."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_FAR_TAIL = 1e-200
-_FRACTION_DEPTH = 16  # beyond _FAR_TAIL the continued fraction reaches float64's precision sooner
+Floats = NDArray[np.float64]
+
+_TERMS_AT_A_TIME = 128
+_NEGLIGIBLE = 1e-13  # a term's share of the sum so far, from which the rest is left out
+_log_gamma = np.vectorize(math.lgamma, otypes=[float])  # importing SciPy's takes longer than a detection
 
 
-def log_binomial_tail(green: ArrayLike, trials: ArrayLike, chance: float) -> NDArray[np.float64]:
+def log_binomial_tail(green: ArrayLike, trials: ArrayLike, chance: float) -> Floats:
     """ln P(X ≥ green) for X ~ Binomial(trials, chance), elementwise. It never underflows."""
-    from scipy.special import betainc, betaln  # the generator's processes do without SciPy
+    greens, counts = np.broadcast_arrays(np.asarray(green, float), np.asarray(trials, float))
+    log_tail = np.zeros(greens.shape)
 
-    a, n = np.broadcast_arrays(np.asarray(green, float), np.asarray(trials, float))
-    b = n - a + 1
-    tail = np.where(a > 0, betainc(np.maximum(a, 1), b, chance), 1.0)
-    log_tail = np.asarray(np.log(np.maximum(tail, _FAR_TAIL)))
-    far = tail < _FAR_TAIL
-    if far.any():
-        # The incomplete beta function as a logarithm and a continued fraction (DLMF 8.17.22).
-        a, b = a[far], b[far]
-        fraction = np.ones_like(a)
-        for m in range(_FRACTION_DEPTH, -1, -1):
-            fraction = 1 - (a + m) * (a + b + m) * chance / ((a + 2 * m) * (a + 2 * m + 1)) / fraction
-            if m:
-                fraction = 1 + m * (b - m) * chance / ((a + 2 * m - 1) * (a + 2 * m)) / fraction
-        log_tail[far] = a * np.log(chance) + b * np.log1p(-chance) - betaln(a, b) - np.log(a * fraction)
+    above = greens > counts * chance
+    log_tail[above] = _log_far_tail(greens[above], counts[above], chance)
+
+    # Up to the mean, it is what the far tail of the red outcomes leaves.
+    below = ~above & (greens > 0)
+    reds = counts[below] - greens[below] + 1
+    log_tail[below] = np.log1p(-np.exp(_log_far_tail(reds, counts[below], 1 - chance)))
     return log_tail
+
+
+def _log_far_tail(k: Floats, n: Floats, chance: float) -> Floats:
+    """ln P(X ≥ k) for k above the mean, where each probability is a falling multiple of the one before."""
+    if not len(k):
+        return k
+    log_ways = _log_gamma(n + 1) - _log_gamma(k + 1) - _log_gamma(n - k + 1)
+    log_first = log_ways + k * math.log(chance) + (n - k) * math.log1p(-chance)
+
+    odds = chance / (1 - chance)
+    total = np.ones(len(k))  # in multiples of P(X = k)
+    term = np.ones(len(k))
+    steps = np.arange(_TERMS_AT_A_TIME, dtype=float)
+    while len(unfinished := np.flatnonzero(term > _NEGLIGIBLE * total)):
+        outcome = k[unfinished, None] + steps
+        ratios = (n[unfinished, None] - outcome) * odds / (outcome + 1)
+        terms = np.cumprod(ratios, axis=1)  # zero from X = n on
+        total[unfinished] += term[unfinished] * terms.sum(axis=1)
+        term[unfinished] *= terms[:, -1]
+        steps += _TERMS_AT_A_TIME
+    return log_first + np.log(total)

@@ -30,13 +30,16 @@ def layered(p: Masses, h: NDArray[np.uint64], layers: int) -> Masses:
         mass = np.bincount(byte, p, minlength=256)
         factor = np.ones(256)
         for layer in range(first, min(first + 8, layers)):
-            factor *= _layer_factors(mass * factor, _BYTE_IS_GREEN[layer - first], layers - layer)
+            green = _BYTE_IS_GREEN[layer - first]
+            factor *= _layer_factors(mass * factor, green, layers - layer)
         p = p * factor[byte]
     return p
 
 
 def _layer_factors(p: Masses, green: NDArray[np.bool_], layers_left: int) -> Masses:
-    green_mass, red_mass = p[green].sum(), p[~green].sum()
+    """One layer of docs/format.md: mass moves from the red tokens to the green ones."""
+    green_mass = p[green].sum()
+    red_mass = p[~green].sum()
     alpha = ALPHA_SCALE * (4 * green_mass * red_mass) ** ALPHA_POWER / layers_left**0.5
     moved = min(alpha, green_mass, red_mass)
     if moved <= NEGLIGIBLE_MASS:

@@ -25,19 +25,26 @@ class Sampling:
         if not len(tokens):
             return tokens, np.empty(0)
         x = np.minimum(logits[tokens], np.finfo(np.float32).max, dtype=np.float64)
-        mass = np.exp((x - x.max()) / self.temperature)
+        mass = np.exp((x - x.max()) / self.temperature)  # the likeliest token has 1
         count = int(np.count_nonzero(mass >= self.min_p))
         if self.top_k > 0:
             count = min(count, self.top_k)
         if count < len(tokens) or self.top_p < 1:
-            descending = np.sort(mass)[::-1][:count]
-            if self.top_p < 1:
-                cumulative = np.cumsum(descending)
-                descending = descending[: np.searchsorted(cumulative, self.top_p * cumulative[-1]) + 1]
-            kept = mass > descending[-1]
-            kept[np.flatnonzero(mass == descending[-1])[: len(descending) - kept.sum()]] = True
+            kept = self._survivors(mass, count)
             tokens, mass = tokens[kept], mass[kept]
         return tokens, mass / mass.sum()
+
+    def _survivors(self, mass: NDArray[np.float64], count: int) -> NDArray[np.bool_]:
+        """The tokens that top-p keeps of the `count` likeliest."""
+        descending = np.sort(mass)[::-1][:count]
+        if self.top_p < 1:
+            cumulative = np.cumsum(descending)
+            count = int(np.searchsorted(cumulative, self.top_p * cumulative[-1])) + 1
+        cut = descending[count - 1]
+        kept = mass > cut
+        tied = np.flatnonzero(mass == cut)
+        kept[tied[: count - kept.sum()]] = True
+        return kept
 
 
 def draw(tokens: NDArray[np.integer], p: NDArray[np.float64], uniform: float) -> int:

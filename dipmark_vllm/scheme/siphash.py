@@ -1,11 +1,14 @@
 """The keyed value h: SipHash-2-4 of a texture key followed by a candidate token."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Words = NDArray[np.uint64]
 
-_BLOCK = 8192  # messages hashed at a time, so that the state stays in the CPU's cache
+BLOCK = 16384  # messages hashed at a time, so that the state stays in the CPU's cache
+_SHIFTS = [np.array(bits, np.uint64) for bits in range(64)]  # NumPy would convert an int at every call
 
 
 def start_state(secret: bytes) -> Words:
@@ -17,50 +20,52 @@ def start_state(secret: bytes) -> Words:
 def keyed_values(secret: bytes, texture_keys: ArrayLike, tokens: ArrayLike) -> Words:
     """h for `tokens` [n], after one texture key [window] or after one each [n, window]."""
     candidates = np.asarray(tokens)
-    window = np.shape(texture_keys)[-1]
-    keys = np.broadcast_to(texture_keys, (len(candidates), window))
-    start = start_state(secret)
+    keys = np.broadcast_to(texture_keys, (len(candidates), np.shape(texture_keys)[-1]))
     h = np.empty(len(candidates), np.uint64)
-    for first in range(0, len(candidates), _BLOCK):
-        block = slice(first, first + _BLOCK)
-        # Ids are uint32, padded to whole 64-bit words; the top byte holds the length.
-        message = np.zeros((len(h[block]), (window + 3) // 2 * 2), "<u4")
-        message[:, :window] = keys[block]
-        message[:, window] = candidates[block]
-        message[:, -1] = 4 * (window + 1) << 24
-        h[block] = _siphash(start, message.view("<u8").T)
+    for first in range(0, len(candidates), BLOCK):
+        block = slice(first, first + BLOCK)
+        h[block] = siphash(secret, message_words([*keys[block].T, candidates[block]]))
     return h
 
 
-def _siphash(start: Words, words: Words) -> Words:
-    state = np.repeat(start[:, None], words.shape[1], axis=1)
+def message_words(columns: Sequence[NDArray[np.integer]]) -> Words:
+    """[words, n]: the messages whose uint32 ids are `columns`, each [n]."""
+    # A message is padded to whole 64-bit words, and its top byte holds its length.
+    halves = np.zeros((len(columns) // 2 + 1, len(columns[0]), 2), "<u4")
+    for place, column in enumerate(columns):
+        halves[place // 2, :, place % 2] = column
+    halves[-1, :, 1] = 4 * len(columns) << 24
+    return halves.view("<u8")[:, :, 0]
+
+
+def siphash(secret: bytes, words: Words) -> Words:
+    state = np.empty((5, words.shape[1]), np.uint64)
+    state[:4] = start_state(secret)[:, None]
+    a, b, c, d, scratch = state
     for word in words:
-        state[3] ^= word
-        _rounds(state, 2)
-        state[0] ^= word
-    state[2] ^= np.uint64(0xFF)
-    _rounds(state, 4)
-    return np.bitwise_xor.reduce(state)
+        d ^= word
+        _rounds(a, b, c, d, scratch, count=2)
+        a ^= word
+    c ^= np.uint64(0xFF)
+    _rounds(a, b, c, d, scratch, count=4)
+    return a ^ b ^ c ^ d
 
 
-def _rounds(state: Words, count: int) -> None:
-    a, b, c, d = state
+def _rounds(a: Words, b: Words, c: Words, d: Words, scratch: Words, count: int) -> None:
+    def rotate(word: Words, bits: int) -> None:
+        np.right_shift(word, _SHIFTS[64 - bits], scratch)
+        word <<= _SHIFTS[bits]
+        word |= scratch
+
+    def mix(total: Words, other: Words, bits: int) -> None:
+        total += other
+        rotate(other, bits)
+        other ^= total
+
     for _ in range(count):
-        _mix(a, b, 13)
-        _rotate(a, 32)
-        _mix(c, d, 16)
-        _mix(a, d, 21)
-        _mix(c, b, 17)
-        _rotate(c, 32)
-
-
-def _mix(total: Words, other: Words, bits: int) -> None:
-    total += other
-    _rotate(other, bits)
-    other ^= total
-
-
-def _rotate(word: Words, bits: int) -> None:
-    carried = word >> (64 - bits)
-    word <<= bits
-    word |= carried
+        mix(a, b, 13)
+        rotate(a, 32)
+        mix(c, d, 16)
+        mix(a, d, 21)
+        mix(c, b, 17)
+        rotate(c, 32)

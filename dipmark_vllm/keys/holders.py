@@ -1,0 +1,57 @@
+"""Adding tenants and analysts to a config, and giving and revoking their API keys."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from dipmark_vllm.errors import ConfigError
+from dipmark_vllm.keys.access import digest_of, new_api_key
+from dipmark_vllm.keys.config import Policy
+from dipmark_vllm.keys.draft import Draft, editing
+from dipmark_vllm.keys.edits import NewKey, add_keys_to, check_name
+
+Section = Literal["tenants", "analysts"]
+
+
+def add_tenant(path: Path, name: str, policy: Policy | None, *, own_key: bool) -> tuple[str, list[str]]:
+    """Returns the tenant's API key, which is stored nowhere, and the ids of its new keys."""
+    with editing(path) as (config, draft):
+        api_key = _add(draft, "tenants", name, {} if policy is None else {"policy": policy})
+        key_ids = add_keys_to(config, draft, None, NewKey(tenant=name), activate=True) if own_key else []
+    return api_key, key_ids
+
+
+def add_analyst(path: Path, name: str, texts_per_hour: int) -> str:
+    """Returns the analyst's API key, which is stored nowhere."""
+    with editing(path) as (_, draft):
+        return _add(draft, "analysts", name, {"texts_per_hour": texts_per_hour})
+
+
+def renew(path: Path, section: Section, name: str, *, keep_old: bool) -> str:
+    """Returns a new API key for a tenant or an analyst."""
+    api_key = new_api_key()
+    with editing(path) as (_, draft):
+        table = _table(draft, section, name)
+        kept = table.get("api_key_sha256", []) if keep_old else []
+        table["api_key_sha256"] = [*kept, digest_of(api_key)]
+    return api_key
+
+
+def revoke(path: Path, section: Section, name: str) -> None:
+    """The table stays, so that a server whose last holder is revoked does not become open to all."""
+    with editing(path) as (_, draft):
+        _table(draft, section, name)["api_key_sha256"] = []
+
+
+def _add(draft: Draft, section: Section, name: str, fields: dict[str, Any]) -> str:
+    check_name(name, "A name")
+    if name in draft.document.get(section, {}):
+        raise ConfigError(f"{name} is there already. `dipmark {section} renew {name}` gives a new API key.")
+    api_key = new_api_key()
+    draft.add_table(section, name, {**fields, "api_key_sha256": [digest_of(api_key)]})
+    return api_key
+
+
+def _table(draft: Draft, section: Section, name: str) -> Any:
+    if name not in draft.document.get(section, {}):
+        raise ConfigError(f"Nobody has that name. `dipmark {section} list` shows the names.")
+    return draft.document[section][name]

@@ -1,0 +1,40 @@
+"""A config that changes while a server runs."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.keys.config import KeyConfig
+
+POLL_SECONDS = 1.0
+
+Built = TypeVar("Built")
+
+
+class Watched(Generic[Built]):
+    """What `build` made of the last good config at `path`.
+
+    The files are read anew at each `refresh`. That sees a Kubernetes Secret's link swap, a network file
+    system and a changed secret file alike, where notifications would miss some.
+    """
+
+    def __init__(self, path: Path, build: Callable[[KeyConfig], Built]) -> None:
+        self._path = path
+        self._build = build
+        self._config = KeyConfig.load(path)
+        self.current = build(self._config)
+        self.problem: str | None = None  # why the file as it now stands is not in force
+
+    def refresh(self) -> bool:
+        """Returns whether `current` or `problem` changed."""
+        before = self._config, self.problem
+        try:
+            config = KeyConfig.load(self._path)
+            if config != self._config:
+                self.current = self._build(config)
+                self._config = config
+            self.problem = None
+        except DipmarkError as error:
+            self.problem = str(error)
+        return (self._config, self.problem) != before
