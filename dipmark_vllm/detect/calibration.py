@@ -4,17 +4,20 @@ A p-value is exact over the choice of key. One key can favour the phrases that a
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import bdtr, betaincinv
 
-from dipmark_vllm.detect.batch import Text, batched
 from dipmark_vllm.detect.detector import Detector
+from dipmark_vllm.detect.texts import batched
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.scheme import Watermark
+
+T = TypeVar("T")
 
 RATES = (1e-1, 1e-2, 1e-3, 1e-4)
 _RISK = 0.05  # intervals and bounds have 95% confidence
@@ -48,35 +51,35 @@ class Calibration:
 
 
 def calibrate(
-    detector: Detector, texts: Iterable[Text], rate: float | None = None, fresh_keys: int = 100, seed: int = 0
+    detector: Detector,
+    texts: Iterable[T],
+    rate: float | None = None,
+    fresh_keys: int = 100,
+    text_of: Callable[[T], Any] = lambda text: text,
+    left_out: Callable[[T, DipmarkError], None] = lambda text, error: None,
 ) -> Calibration:
-    """Run the whole detector, as configured, on `texts`. Those that it cannot check are left out."""
+    """Run the whole detector, as configured, on `texts`. `left_out` hears of each that it cannot check."""
     rate = detector.threshold if rate is None else rate
     if not 0 < rate < 1:
         raise DipmarkError(f"The rate must be above 0 and below 1, not {rate}.")
     declared = sorted({*RATES, rate}, reverse=True)
-    rng = np.random.default_rng(seed)
-    others = [_rekeyed(detector, rng) for _ in range(fresh_keys)]
+    key_sets = [{}, *_fresh_key_sets(detector, fresh_keys)]  # the first is the detector's own
     own = [np.empty(0)]
     alarms = np.zeros((fresh_keys, len(declared)), int)
-    for group in batched(texts):
-        batch = detector.batch(group)
-        own.append(detector.p_values(batch))
-        for number, other in enumerate(others):
-            alarms[number] += (other.p_values(batch)[:, None] <= declared).sum(axis=0)
+    for group in batched(texts, text_of, detector.batch_length):
+        batch = detector.batch([text_of(text) for text in group])
+        p_values = batch.p_values(detector.passage_search, key_sets)
+        for number, error in sorted(batch.errors.items()):
+            left_out(group[number], error)
+        own.append(p_values[0])
+        alarms += (p_values[1:, :, None] <= declared).sum(axis=1)
     p = np.sort(np.concatenate(own))
-    p = p[~np.isnan(p)]
     if not len(p):
         raise DipmarkError("The corpus has no text that could be checked.")
-    levels = [
-        Level(
-            level,
-            _rate(np.array([(p <= level).sum()]), len(p)),
-            _rate(counts, len(p)),
-            counts.max().item() / len(p),
-        )
-        for level, counts in zip(declared, alarms.T, strict=True)
-    ]
+    levels = []
+    for level, by_key_set in zip(declared, alarms.T, strict=True):
+        own_rate = _rate(np.array([(p <= level).sum()]), len(p))
+        levels.append(Level(level, own_rate, _rate(by_key_set, len(p)), by_key_set.max().item() / len(p)))
     needed = math.ceil(math.log(_RISK) / math.log1p(-rate))
     threshold = _confirmed(p, rate) if len(p) >= needed else _extrapolated(p, rate, levels)
     return Calibration(len(p), fresh_keys, levels, rate, needed, len(p) >= needed, _rounded_down(threshold))
@@ -88,21 +91,22 @@ def split(text: str, size: int) -> Iterator[str]:
     return (text[len(text) * n // count : len(text) * (n + 1) // count] for n in range(count))
 
 
-def _rekeyed(detector: Detector, rng: np.random.Generator) -> Detector:
-    keys = (replace(key, watermark=replace(key.watermark, secret=rng.bytes(16))) for key in detector.keys)
-    return replace(detector, keys=tuple(keys))
+def _fresh_key_sets(detector: Detector, count: int) -> Iterator[dict[str, Watermark]]:
+    rng = np.random.default_rng(0)
+    for _ in range(count):
+        yield {key.id: replace(key.watermark, secret=rng.bytes(16)) for key in detector.keys}
 
 
 def _rate(alarms: NDArray[np.int64], texts: int) -> Rate:
     """A Clopper–Pearson interval from each key's alarms, widened as far as the keys differ beyond chance."""
     realised = float(alarms.mean() / texts)
     binomial_variance = texts * realised * (1 - realised)
-    clustering = (
-        max(alarms.var(ddof=1) / binomial_variance, 1) if len(alarms) > 1 and binomial_variance else 1
-    )
-    hits, trials = alarms.sum() / clustering, len(alarms) * texts / clustering
-    low = betaincinv(hits, trials - hits + 1, _RISK / 2) if hits else 0
-    high = betaincinv(hits + 1, trials - hits, 1 - _RISK / 2) if hits < trials else 1
+    has_spread = len(alarms) > 1 and binomial_variance > 0
+    clustering = max(alarms.var(ddof=1) / binomial_variance, 1) if has_spread else 1
+    hits = alarms.sum() / clustering
+    checks = len(alarms) * texts / clustering
+    low = betaincinv(hits, checks - hits + 1, _RISK / 2) if hits else 0
+    high = betaincinv(hits + 1, checks - hits, 1 - _RISK / 2) if hits < checks else 1
     return Rate(int(alarms.sum()), realised, float(low), float(high))
 
 
@@ -124,35 +128,3 @@ def _rounded_down(threshold: float) -> float:
     digits, exponent = f"{max(threshold, 1e-300):.16e}".split("e")
     short = float(f"{threshold:.1e}")
     return short if 0 < short <= threshold else float(f"{digits[:3]}e{exponent}")
-
-
-def plot(calibration: Calibration, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6.4, 4.8), layout="constrained")
-    axes = figure.subplots()
-    declared = np.array([level.declared for level in calibration.levels])
-    floor = declared.min() / 30
-    axes.plot(declared, declared, "--", color="grey", label="realised = declared")
-    series = {
-        "your key": ([level.own for level in calibration.levels], 0.93),
-        f"pooled over {calibration.fresh_keys} fresh keys": (
-            [level.fresh for level in calibration.levels],
-            1.07,
-        ),
-    }
-    for number, (label, (rates, shift)) in enumerate(series.items()):
-        axes.vlines(
-            declared * shift, [max(r.low, floor) for r in rates], [r.high for r in rates], f"C{number}"
-        )
-        axes.plot(
-            declared * shift, [r.realised or np.nan for r in rates], "o", color=f"C{number}", label=label
-        )
-    worst = [level.worst_fresh or np.nan for level in calibration.levels]
-    axes.plot(declared, worst, "x", color="C3", label="the worst fresh key")
-    axes.set(xscale="log", yscale="log", ylim=(floor, 1), xlabel="declared false-alarm rate")
-    axes.set(
-        ylabel="realised rate, with its 95% interval", title=f"False alarms on {calibration.texts:,} texts"
-    )
-    axes.legend(title="A bar with no dot: no alarm", loc="lower right")
-    figure.savefig(path, dpi=130)

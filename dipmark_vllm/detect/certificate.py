@@ -1,4 +1,4 @@
-"""The certified radius. docs/certificate.md has the proof."""
+"""The certified radius. docs/statistics.md has the proof."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +16,13 @@ def green_at_risk(watermark: Watermark) -> int:
 def certified_edits(watermark: Watermark, green: Counts, trials: Counts, log_threshold: float) -> Counts:
     """How many token edits leave each whole text's binomial tail at or below the threshold, for certain."""
     cost = green_at_risk(watermark)
+    # Bisection: the tail rises with the number of edits.
     safe = np.zeros_like(green)
     unsafe = green // cost + 1
-    while len(open_ := np.flatnonzero(unsafe - safe > 1)):
-        edits = (safe[open_] + unsafe[open_]) // 2
-        log_p = log_binomial_tail(green[open_] - edits * cost, trials[open_], watermark.green_chance)
+    while len(undecided := np.flatnonzero(unsafe - safe > 1)):
+        edits = (safe[undecided] + unsafe[undecided]) // 2
+        log_p = log_binomial_tail(green[undecided] - edits * cost, trials[undecided], watermark.green_chance)
         survives = log_p <= log_threshold
-        safe[open_[survives]] = edits[survives]
-        unsafe[open_[~survives]] = edits[~survives]
+        safe[undecided[survives]] = edits[survives]
+        unsafe[undecided[~survives]] = edits[~survives]
     return safe

@@ -1,75 +1,107 @@
-"""Token ids to green counts and p-values under one key, for many texts at once."""
+"""One statistic under one key: scores, and a p-value for each text."""
 
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dipmark_vllm.detect.batch import Ids
-from dipmark_vllm.detect.passages import LONG_TEXT, WHOLE_TEXT_SHARE, Span, Walk, best_window
-from dipmark_vllm.scheme import Watermark, keyed_values, log_binomial_tail, scored_positions, texture_keys
+from dipmark_vllm.detect.count import Count
+from dipmark_vllm.detect.passages import Span, Walk
+from dipmark_vllm.detect.positions import Positions
+from dipmark_vllm.detect.statistic import Floats, Integers, Statistic
+from dipmark_vllm.detect.windows import GRID, LONG_TEXT, WHOLE_TEXT_SHARE, Windows, best_windows
+from dipmark_vllm.scheme import Watermark
+
+_LONGEST_WALK = 1 << 21  # points; a longer text's passages are located in coarser steps
 
 
 class Evidence:
-    """Arrays with one entry a text. `log_p` is corrected for the spans searched, and may pass 0."""
+    """Its arrays have one entry a text. `log_p` is corrected for the windows searched, and may pass 0."""
 
-    def __init__(self, watermark: Watermark, texts: Sequence[Ids], search: bool = True) -> None:
+    def __init__(self, statistic: Statistic, watermark: Watermark, search: bool = True) -> None:
+        self.statistic = statistic
         self.watermark = watermark
-        window, chance, per_token = watermark.window, watermark.green_chance, watermark.trials_per_token
-        ids = np.concatenate([np.empty(0, np.uint32), *texts])
-        self._starts = np.cumsum([0, *map(len, texts)])
-        self._positions = scored_positions(ids, window, self._starts)
-        self.bounds = np.searchsorted(self._positions, self._starts)  # of each text among the scored tokens
-        self.h = keyed_values(watermark.secret, texture_keys(ids, window), ids[window:])[
-            self._positions - window
-        ]
-        self._green_before = np.concatenate([[0], np.cumsum(watermark.green(self.h), dtype=np.int64)])
-        self._deviation = math.sqrt(per_token * chance * (1 - chance))  # of one token's green count
+        self.scores = statistic.scores(watermark)
+        chance = watermark.green_chance
+        self._mean = watermark.trials_per_token * chance  # of one token's green count, and its variance
+        self._variance = self._mean * (1 - chance)
 
-        self.scored = np.diff(self.bounds)
-        self.unscored = np.diff(self._starts) - self.scored
-        self.green = np.diff(self._green_before[self.bounds])
-        self.trials = self.scored * per_token
-        self.z_score = (self.green - self.trials * chance) / (self._deviation * np.sqrt(self.scored.clip(1)))
-        self.log_p = log_binomial_tail(self.green, self.trials, chance)
-        self._best_spans = np.column_stack([np.zeros_like(self.scored), self.scored])
-        if search and len(long := np.flatnonzero(self.scored >= LONG_TEXT)):
-            self._search(long)
+        positions = statistic.positions
+        starts, ends = positions.bounds[:-1], positions.bounds[1:]
+        running = _running_sum(self.scores)
+        self.totals = (running[ends] - running[starts]).astype(np.int64)
+        sums, variances = self._centred(self.totals, starts, positions.counts)
+        self.z_scores = sums / np.sqrt(variances.clip(min=1e-9))
+        self.log_p = statistic.log_tail(watermark, self.totals, starts, ends)
+        self._best_spans = np.column_stack([np.zeros_like(starts), positions.counts])
+        if search:
+            for rows in _long_texts_by_length(positions.counts):
+                self._search(rows, running)
 
-    def _search(self, texts: NDArray[np.intp]) -> None:
-        start, end, windows = np.array([best_window(self.walk(text)) for text in texts.tolist()]).T
-        first = self.bounds[texts]
-        green = self._green_before[first + end] - self._green_before[first + start]
-        log_p = log_binomial_tail(
-            green, (end - start) * self.watermark.trials_per_token, self.watermark.green_chance
-        )
-        log_p += np.log(windows / (1 - WHOLE_TEXT_SHARE))
-        self.log_p[texts] -= math.log(WHOLE_TEXT_SHARE)
-        better = log_p < self.log_p[texts]
-        self.log_p[texts[better]] = log_p[better]
-        self._best_spans[texts[better]] = np.column_stack([start, end])[better]
-
-    def walk(self, text: int) -> Walk:
-        """The running sum of a text's z-scores."""
-        green = self._green_before[self.bounds[text] : self.bounds[text + 1] + 1]
-        return (green - green[0] - self._expected_before[: len(green)]) / self._deviation
-
-    def best_span(self, text: int) -> Span:
+    def best_span(self, row: int) -> Span:
         """The scored tokens that gave a text its p-value."""
-        start, end = self._best_spans[text].tolist()
-        return start, end
+        return Span(*self._best_spans[row].tolist())
 
-    def positions(self, text: int) -> NDArray[np.intp]:
-        """Where a text's scored tokens are among all its tokens."""
-        return self._positions[self.bounds[text] : self.bounds[text + 1]] - self._starts[text]
+    def walk(self, row: int) -> Walk:
+        first, end = self.statistic.positions.bounds[row : row + 2].tolist()
+        stride = 1 + (end - first) // _LONGEST_WALK
+        lengths = np.arange(0, end - first + 1, stride)
+        totals = _running_sum(self.scores[first:end])[::stride]
+        return Walk(*self._centred(totals, np.array(first), lengths), stride)
 
-    def green_shares(self, text: int) -> NDArray[np.float64]:
-        green = self._green_before[self.bounds[text] : self.bounds[text + 1] + 1]
-        return np.diff(green) / self.watermark.trials_per_token
+    def green_shares(self, row: int) -> Floats:
+        """Each token's share of green outcomes, or under weights, the share that would score the same."""
+        first, end = self.statistic.positions.bounds[row : row + 2].tolist()
+        places = np.arange(first, end)
+        excess, _ = self._centred(self.scores[first:end], places, np.ones_like(places))
+        shares = (excess / self.statistic.unit + self._mean) / self.watermark.trials_per_token
+        return shares.clip(0, 1)
 
-    @cached_property
-    def _expected_before(self) -> NDArray[np.float64]:
-        per_token = self.watermark.trials_per_token * self.watermark.green_chance
-        return np.arange(self.scored.max() + 1) * per_token
+    def _centred(self, totals: Integers, starts: Integers, lengths: Integers) -> tuple[Floats, Floats]:
+        """The spans' totals less their means, and their variances, under no mark."""
+        weights, squares = self.statistic.weights(starts, lengths)
+        return totals - np.multiply(self._mean, weights), np.multiply(self._variance, squares)
+
+    def _search(self, rows: NDArray[np.intp], running: Integers) -> None:
+        firsts = self.statistic.positions.bounds[rows]
+        windows = self._best_windows(firsts, self.statistic.positions.counts[rows], running)
+        starts, ends = firsts + windows.starts, firsts + windows.ends
+        log_p = self.statistic.log_tail(self.watermark, running[ends] - running[starts], starts, ends)
+        log_p += np.log(windows.tried / (1 - WHOLE_TEXT_SHARE))
+
+        self.log_p[rows] -= math.log(WHOLE_TEXT_SHARE)
+        is_better = log_p < self.log_p[rows]
+        self.log_p[rows[is_better]] = log_p[is_better]
+        self._best_spans[rows[is_better]] = np.column_stack([windows.starts, windows.ends])[is_better]
+
+    def _best_windows(self, firsts: Integers, counts: NDArray[np.intp], running: Integers) -> Windows:
+        points = np.arange(0, counts.max() + 1, GRID)[None, :]
+        # A shorter text's row runs on into its neighbour, and `best_windows` never looks that far.
+        totals = running.take(firsts[:, None] + points, mode="clip") - running[firsts, None]
+        return best_windows(*self._centred(totals, firsts[:, None], points), counts)
+
+
+def count_evidence(
+    watermark: Watermark, texts: Sequence[NDArray[np.integer]], search: bool = False
+) -> Evidence:
+    """The green count of texts that are already token ids."""
+    ids = np.concatenate([np.empty(0, np.uint32), *texts], dtype=np.uint32, casting="unsafe")
+    starts = np.cumsum([0, *map(len, texts)])
+    return Evidence(Count(Positions(ids, watermark.window, starts)), watermark, search)
+
+
+def _running_sum(scores: Integers) -> Integers:
+    """From 0, so it has one entry more. A count's fits half the memory."""
+    fits_32_bits = scores.dtype == np.uint8 and len(scores) < 2**26
+    running: Integers = np.zeros(len(scores) + 1, np.int32 if fits_32_bits else np.int64)
+    running[1:] = scores
+    return np.cumsum(running, out=running)
+
+
+def _long_texts_by_length(counts: NDArray[np.intp]) -> Iterator[NDArray[np.intp]]:
+    """The rows to search, in groups whose lengths differ by less than a factor of two."""
+    rows = np.flatnonzero(counts >= LONG_TEXT)
+    octaves = np.log2(counts[rows] / LONG_TEXT).astype(int)
+    for octave in set(octaves.tolist()):
+        yield rows[octaves == octave]

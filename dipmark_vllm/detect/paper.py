@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from dipmark_vllm.detect.count import Count
 from dipmark_vllm.detect.evidence import Evidence
 from dipmark_vllm.detect.result import PaperScore
-from dipmark_vllm.scheme import log_binomial_tail
 
 SEPARATORS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
@@ -16,25 +16,30 @@ def paper_scores(evidence: Evidence) -> list[PaperScore]:
     """One for each text. `best_gamma_log10_p` is corrected for the separators only."""
     from scipy.special import rel_entr
 
-    def green_at(gamma: float) -> np.ndarray:
-        is_green = replace(evidence.watermark, gamma=gamma).green(evidence.h)
-        return np.diff(np.concatenate([[0], np.cumsum(is_green, dtype=np.int64)])[evidence.bounds])
+    count = Count(evidence.statistic.positions)
+    watermark = evidence.watermark
+    scored = count.positions.counts
 
-    n, chance = evidence.scored, evidence.watermark.green_chance
-    share = np.where(n > 0, evidence.green / n.clip(1), chance)
+    def under(gamma: float) -> tuple[np.ndarray, np.ndarray]:
+        """Each text's Φ and its ln p, with `gamma` as the separator."""
+        found = Evidence(count, replace(watermark, gamma=gamma), search=False)
+        return (found.totals - scored * (1 - gamma)) / scored.clip(min=1), found.log_p
+
+    phi, _ = under(watermark.gamma)
+    chance = watermark.green_chance
+    share = (chance + phi).clip(chance, 1)
     # P(Φ ≥ t) ≤ exp(−n·KL(1 − γ + t ‖ 1 − γ)), which says nothing for t ≤ 0.
-    log_bound = np.where(share > chance, -n * (rel_entr(share, chance) + rel_entr(1 - share, 1 - chance)), 0)
+    log_bound = -scored * (rel_entr(share, chance) + rel_entr(1 - share, 1 - chance))
 
-    green = np.array([green_at(gamma) for gamma in SEPARATORS])
-    log_p = np.array([log_binomial_tail(g, n, 1 - gamma) for g, gamma in zip(green, SEPARATORS, strict=True)])
-    best = log_p.argmin(axis=0)
-    gamma = np.take(SEPARATORS, best)
+    phis, log_ps = zip(*map(under, SEPARATORS), strict=True)
+    best = np.argmin(log_ps, axis=0)
+    best_log_p = best.choose(log_ps) + math.log(len(SEPARATORS))
     columns = (
-        share - chance,
+        phi,
         np.exp(log_bound),
         log_bound / math.log(10),
-        gamma,
-        (best.choose(green) - n * (1 - gamma)) / n.clip(1),
-        (best.choose(log_p) + math.log(len(SEPARATORS))) / math.log(10),
+        np.take(SEPARATORS, best),
+        best.choose(phis),
+        best_log_p / math.log(10),
     )
     return [PaperScore(*fields) for fields in np.column_stack(columns).tolist()]

@@ -1,135 +1,179 @@
-"""Marked passages in a longer text. Positions here count scored tokens only.
+"""The edges of marked passages, in a text whose verdict is already `watermarked`.
 
-The verdict tests a family of windows that depends on nothing but the text's length, so a Bonferroni
-correction over it is valid. `locate` then finds edges freely, as it decides no verdict.
-
-`walk` is the running sum of the tokens' z-scores, from 0: a span's z-score is its rise over √length.
+These estimates decide no verdict, so they may search freely. Positions are points of a `Walk`.
 """
 
 import math
-from functools import cache
-from itertools import pairwise, takewhile
+from dataclasses import dataclass
+from itertools import pairwise
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Walk = NDArray[np.float64]
-Span = tuple[int, int]
+from dipmark_vllm.detect.windows import GRID, LONG_TEXT, WHOLE_TEXT_SHARE, best_windows
 
-LONG_TEXT = 200  # scored tokens from which a text is searched
-WHOLE_TEXT_SHARE = 0.75  # of the false-alarm rate; the windows share the rest equally
+Floats = NDArray[np.float64]
 
-# A window is 8 to 15 steps long and starts on a multiple of its step, which doubles from 4 tokens.
-# Finer grids pay more for their windows than they gain, and coarser ones miss edges.
-_SHAPES = [(4, 5), (4, 6), (4, 7), *((4 << level, steps) for level in range(24) for steps in range(8, 16))]
-_TABLE_TOKENS = 2048  # up to here, looking every window up is faster than a loop over shapes
 _CORE_NATS = 3
 _PIECE_Z = 3.0
-_EDGE_NATS = 5  # the evidence it takes to call a text's first or last tokens unmarked
+_EDGE_NATS = 5  # the evidence that it takes to call a stretch unmarked
 
 
-def best_window(walk: Walk) -> tuple[int, int, int]:
-    """The start and end of the window with the highest z-score, and the number of windows tried."""
-    tokens = len(walk) - 1
-    if tokens <= _TABLE_TOKENS:
-        starts, ends, scales, counts = _table()
-        if not (count := counts[tokens]):
-            return 0, tokens, 1
-        best = ((walk[ends[:count]] - walk[starts[:count]]) * scales[:count]).argmax()
-        return int(starts[best]), int(ends[best]), count
-    leaders, count = [], 0
-    for step, steps in takewhile(lambda shape: shape[0] * shape[1] <= tokens, _SHAPES):
-        rises = walk[step * steps :: step] - walk[: -step * steps : step]
-        start = int(rises.argmax()) * step
-        leaders.append((start, start + step * steps))
-        count += len(rises)
-    return *max(leaders, key=lambda span: _z_score(walk, span)), count
+class Span(NamedTuple):
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
 
 
-@cache
-def _table() -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.float64], list[int]]:
-    """Starts, ends and 1/√length in order of end, and how many of them fit a text of each length."""
-    runs = [np.arange(step * steps, _TABLE_TOKENS + 1, step) for step, steps in _SHAPES]
-    lengths = np.repeat([step * steps for step, steps in _SHAPES], [len(run) for run in runs])
-    order = np.concatenate(runs).argsort(kind="stable")
-    ends, lengths = np.concatenate(runs)[order], lengths[order]
-    return ends - lengths, ends, lengths**-0.5, ends.searchsorted(range(_TABLE_TOKENS + 1), "right").tolist()
+@dataclass(frozen=True)
+class Walk:
+    """Running sums over a text's scored tokens, with a point every `stride` tokens."""
+
+    sums: Floats  # of the scores, less their means
+    variances: Floats
+    stride: int = 1
+
+    @property
+    def whole(self) -> Span:
+        return Span(0, len(self.sums) - 1)
+
+    def rise(self, span: Span) -> float:
+        return self.sums[span.end] - self.sums[span.start]
+
+    def variance(self, span: Span) -> float:
+        return max(self.variances[span.end] - self.variances[span.start], 1e-9)
+
+    def z_score(self, span: Span) -> float:
+        return self.rise(span) / math.sqrt(self.variance(span))
+
+    def part(self, span: Span) -> "Walk":
+        points = slice(span.start, span.end + 1)
+        return Walk(self.sums[points], self.variances[points], self.stride)
+
+    def best_window(self, region: Span) -> tuple[Span, int]:
+        """The window of `region` with the highest z-score, and how many were tried."""
+        grid = slice(region.start, region.end + 1, GRID)
+        found = best_windows(self.sums[None, grid], self.variances[None, grid], np.array([region.length]))
+        start, end, tried = (column.item() for column in found)
+        return Span(region.start + start, region.start + end), tried
 
 
 def locate(walk: Walk, found: Span, threshold: float) -> list[Span]:
     """The passage around `found`, and every other one that would reach `threshold` too, in order."""
-    tokens = len(walk) - 1
-    spans = [_refine(walk, found, (0, tokens))]
-    if spans == [(0, tokens)]:
-        return spans
-    windows = best_window(walk)[2]
-    least_z = -NormalDist().inv_cdf(max(threshold * (1 - WHOLE_TEXT_SHARE) / windows, 1e-300))
-    regions = [(0, spans[0][0]), (spans[0][1], tokens)]
+    first = _refine(walk, found, walk.whole)
+    if first == walk.whole:
+        return [first]
+    _, tried = walk.best_window(walk.whole)
+    least_z = -NormalDist().inv_cdf(max(threshold * (1 - WHOLE_TEXT_SHARE) / tried, 1e-300))
+    passages = [first]
+    regions = _beside(first, walk.whole)
     while regions:
-        low, high = regions.pop()
-        start, end, _ = best_window(walk[low : high + 1])
-        if _z_score(walk, (low + start, low + end)) >= least_z:
-            start, end = _refine(walk, (low + start, low + end), (low, high))
-            spans.append((start, end))
-            regions += (low, start), (end, high)
-    return sorted(spans)
+        region = regions.pop()
+        window, _ = walk.best_window(region)
+        if walk.z_score(window) >= least_z:
+            passages.append(_refine(walk, window, region))
+            regions += _beside(passages[-1], region)
+    return sorted(passages)
 
 
 def cut_at(walk: Walk, span: Span, cuts: NDArray[np.intp]) -> list[Span]:
     """The pieces of `span` between `cuts` that show a mark by themselves, or else the best piece."""
-    inside = cuts[cuts.searchsorted(span[0], "right") : cuts.searchsorted(span[1])].tolist()
-    pieces = list(pairwise([span[0], *inside, span[1]]))
-    least_z = min(_PIECE_Z, max(_z_score(walk, piece) for piece in pieces))
-    return [piece for piece in pieces if _z_score(walk, piece) >= least_z]
+    inside = cuts[cuts.searchsorted(span.start, "right") : cuts.searchsorted(span.end)].tolist()
+    pieces = [Span(*edges) for edges in pairwise([span.start, *inside, span.end])]
+    least_z = min(_PIECE_Z, max(map(walk.z_score, pieces)))
+    return [piece for piece in pieces if walk.z_score(piece) >= least_z]
 
 
-def _refine(walk: Walk, span: Span, region: Span) -> Span:
-    """The likeliest edges for a mark as strong as that in `span`, with no unmarked stretch inside."""
-    span = _core(walk, span)
-    reach = span[1] - span[0]
-    low, high = max(region[0], span[0] - reach), min(region[1], span[1] + reach)
-    settled = False
+class _Likelihood:
+    """The log-likelihood ratio of "marked as strongly as `sample`" against "unmarked", up to each point of
+    `bounds`. It climbs inside a passage, and falls outside."""
+
+    def __init__(self, walk: Walk, sample: Span, bounds: Span) -> None:
+        rate = walk.rise(sample) / walk.variance(sample)
+        part = walk.part(bounds)
+        self._ratio = rate * part.sums - rate**2 / 2 * part.variances
+        self._bounds = bounds
+
+    def has_no_fall(self) -> bool:
+        return _falls(self._ratio).max() < _EDGE_NATS
+
+    def greatest_climb(self) -> Span:
+        end = int((self._ratio - np.minimum.accumulate(self._ratio)).argmax())
+        start = int(self._ratio[: end + 1].argmin())
+        return Span(self._bounds.start + start, self._bounds.start + end)
+
+    def gap_in(self, span: Span) -> Span | None:
+        """The deepest fall inside `span`, if it is too deep to be chance."""
+        ratio = self._over(span)
+        bottom = int(_falls(ratio).argmax())
+        top = int(ratio[: bottom + 1].argmax())
+        is_deep = ratio[top] - ratio[bottom] > _EDGE_NATS + math.log(span.length)
+        return Span(span.start + top, span.start + bottom) if is_deep else None
+
+    def widened(self, span: Span, whole: Span) -> Span:
+        """`span`, out to each end of the text that is not clearly unmarked."""
+        inside = self._over(span)
+        reaches_start = self._bounds.start == whole.start and self._ratio[0] - inside[0] < _EDGE_NATS
+        reaches_end = self._bounds.end == whole.end and inside[-1] - self._ratio[-1] < _EDGE_NATS
+        return Span(whole.start if reaches_start else span.start, whole.end if reaches_end else span.end)
+
+    def _over(self, span: Span) -> Floats:
+        return self._ratio[span.start - self._bounds.start : span.end - self._bounds.start + 1]
+
+
+def _refine(walk: Walk, found: Span, region: Span) -> Span:
+    """The likeliest edges for a mark as strong as that in `found`, with no unmarked stretch inside."""
+    span = _core(walk, found)
+    bounds = Span(max(region.start, span.start - span.length), min(region.end, span.end + span.length))
+    was_fitted = False  # the first fit only serves to measure the mark's strength well
     while True:
-        # The log-likelihood ratio of "marked at this rate": it climbs in a passage and falls outside.
-        rate = (walk[span[1]] - walk[span[0]]) / (span[1] - span[0])
-        ratio = rate * walk[low : high + 1] - np.arange(high + 1 - low) * (rate * rate / 2)
-        if (low, high) == region and _falls(ratio).max() < _EDGE_NATS:
+        likelihood = _Likelihood(walk, span, bounds)
+        if bounds == region and likelihood.has_no_fall():
             return region
-        end = int((ratio - np.minimum.accumulate(ratio)).argmax())
-        start = int(ratio[: end + 1].argmin())
-        if start == end:
+        climb = likelihood.greatest_climb()
+        if climb.length == 0:
             return span
-        bottom = start + int(_falls(ratio[start : end + 1]).argmax())
-        top = start + int(ratio[start : bottom + 1].argmax())
-        if ratio[top] - ratio[bottom] > _EDGE_NATS + math.log(end - start):
-            sides = (low + start, low + top), (low + bottom, low + end)
-            span = max(sides, key=lambda side: _z_score(walk, side))
-            low, high = (low, low + bottom - 1) if span == sides[0] else (low + top + 1, high)
-            settled = False
-        elif settled:
-            from_first = low == 0 and ratio[0] - ratio[start] < _EDGE_NATS
-            to_last = high == len(walk) - 1 and ratio[end] - ratio[-1] < _EDGE_NATS
-            return low if from_first else low + start, high if to_last else low + end
+        if gap := likelihood.gap_in(climb):
+            span, bounds = _stronger_side(walk, climb, gap, bounds)
+            was_fitted = False
+        elif was_fitted:
+            return likelihood.widened(climb, walk.whole)
         else:
-            span, settled = (low + start, low + end), True  # once more, with the rate of these edges
+            span = climb
+            was_fitted = True
+
+
+def _stronger_side(walk: Walk, span: Span, gap: Span, bounds: Span) -> tuple[Span, Span]:
+    """The better side of `gap` in `span`, and bounds that keep it from crossing the gap again."""
+    left, right = _beside(gap, span)
+    if walk.z_score(left) >= walk.z_score(right):
+        return left, Span(bounds.start, gap.end - 1)
+    return right, Span(gap.start + 1, bounds.end)
 
 
 def _core(walk: Walk, span: Span) -> Span:
     """`span`, or a far stronger part of it: many passages with gaps between can pass for one weak one."""
-    length = span[1] - span[0]
-    if length < 2 * LONG_TEXT:
+    if span.length < 2 * LONG_TEXT:
         return span
-    inside = walk[span[0] : span[1] + 1]
-    above_average = inside - np.linspace(inside[0], inside[-1], length + 1)
-    start, end, _ = best_window(above_average)
-    excess = max(_z_score(above_average, (start, end)), 0) ** 2 / (1 - (end - start) / (length + 1))
-    return (span[0] + start, span[0] + end) if excess / 2 > _CORE_NATS + math.log(length) else span
+    inside = walk.part(span)
+    average_rate = walk.rise(span) / walk.variance(span)
+    above_average = Walk(inside.sums - average_rate * inside.variances, inside.variances)
+    part, _ = above_average.best_window(inside.whole)
+    share_outside = max(1 - inside.variance(part) / walk.variance(span), 1 / span.length)
+    nats = max(above_average.z_score(part), 0) ** 2 / share_outside / 2
+    if nats > _CORE_NATS + math.log(span.length):
+        return Span(span.start + part.start, span.start + part.end)
+    return span
 
 
-def _falls(ratio: Walk) -> Walk:
+def _beside(inner: Span, outer: Span) -> list[Span]:
+    return [Span(outer.start, inner.start), Span(inner.end, outer.end)]
+
+
+def _falls(ratio: Floats) -> Floats:
     return np.maximum.accumulate(ratio) - ratio
-
-
-def _z_score(walk: Walk, span: Span) -> float:
-    return (walk[span[1]] - walk[span[0]]) / math.sqrt(max(span[1] - span[0], 1))

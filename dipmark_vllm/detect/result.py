@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 Verdict = Literal["watermarked", "not_detected", "too_short", "error"]
+Method = Literal["count", "model"]
 Detail = Literal["curve", "tokens"]  # "tokens" includes the curve
 
 
@@ -39,8 +40,12 @@ class Detection:
     trials: int
     z_score: float
     threshold: float
+    method: Method = "count"  # the statistic that gave the p-value and the z-score
+    model: str | None = None  # the one that read the text for this key, whichever statistic won
+    count_only_keys: list[str] | None = None  # those that the detector's model does not fit
     key_retired: bool = False
-    repaired: bool = False  # the counts are of the text with wrapping and smart quotes undone
+    repaired: bool = False  # the figures are those of a further reading
+    warnings: list[str] = field(default_factory=list)
     certified_edits: int = 0
     passages: list[Passage] = field(default_factory=list)
     paper: PaperScore | None = None

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from scipy.stats import binom, binomtest
 
-from benchmarks.detection_quality import TOKENIZERS, false_alarms
-from benchmarks.detection_texts import CORPORA, corpus
-from dipmark_vllm.detect import evidence
 from dipmark_vllm.detect.calibration import calibrate
+from dipmark_vllm.detect.positions import Positions
 from dipmark_vllm.keys.tokenizers import load_tokenizer
-from tests.detect.samples import HUMAN, simulated
+from tests.samples import HUMAN, simulated
+from tests.texts import CORPORA
+from tests.trials import TOKENIZERS, false_alarms
 
 tokenizer_of = cache(load_tokenizer)
 
@@ -24,17 +24,12 @@ def too_many(calibration):
 @pytest.mark.parametrize("name", CORPORA)
 @pytest.mark.parametrize("model", TOKENIZERS)
 def test_false_alarms_pooled_over_keys(model, name):
-    if not corpus(name):
-        pytest.skip("needs Debian's fortunes, fortunes-pl, -de, -ru and -zh")
     assert not too_many(false_alarms(tokenizer_of(model), name, texts=100, fresh_keys=30))
 
 
 @pytest.mark.slow
 def test_the_control_that_scores_repeated_texture_keys_is_caught(monkeypatch):
-    def every_position(ids, window, starts):
-        return np.setdiff1d(np.arange(len(ids)), np.add.outer(starts, range(window)))
-
-    monkeypatch.setattr(evidence, "scored_positions", every_position)
+    monkeypatch.setattr(Positions, "_repeats", lambda *_: ())
     assert too_many(false_alarms(tokenizer_of(TOKENIZERS[0]), "boilerplate", texts=100, fresh_keys=30))
 
 

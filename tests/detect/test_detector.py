@@ -4,6 +4,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import tracemalloc
 from dataclasses import replace
 from itertools import count, islice
 
@@ -14,12 +15,14 @@ from hypothesis import strategies as st
 from scipy.stats import binom
 
 from dipmark_vllm import Detector, DipmarkError
-from dipmark_vllm.detect.batch import MAX_LENGTH
-from dipmark_vllm.detect.detector import DetectorKey
+from dipmark_vllm.detect import Document, Pool, positions
+from dipmark_vllm.detect.comparisons import DetectorKey
+from dipmark_vllm.detect.positions import Positions
+from dipmark_vllm.detect.texts import MAX_LENGTH
 from dipmark_vllm.errors import TokenizerError
 from dipmark_vllm.keys.tokenizers import load_tokenizer
 from dipmark_vllm.scheme import Watermark, keyed_values, scored_positions, texture_keys
-from tests.detect.samples import FROZEN, HUMAN, MARKED, REPLIES, parsed, simulated
+from tests.samples import FROZEN, HUMAN, MARKED, REPLIES, parsed, simulated
 from tests.support import DATA, MODEL, SECRET, write_config
 
 GPT2 = "openai-community/gpt2"
@@ -57,7 +60,7 @@ from dipmark_vllm.cli.main import main
 try:
     main()
 finally:
-    assert not {"torch", "vllm", "triton", "transformers"} & set(sys.modules)
+    assert not {"torch", "vllm", "triton", "transformers", "fastapi", "starlette"} & set(sys.modules)
 """
     command = [sys.executable, "-c", script, "detect", "--json", "--config", config]
     done = subprocess.run(command, input=MARKED, capture_output=True, text=True)
@@ -121,8 +124,8 @@ def test_texts_scored_end_to_end_keep_their_own_histories(texts, window):
     for start, text in zip(starts, texts, strict=True):
         first = {tuple(text[at - window : at]): at for at in reversed(range(window, len(text)))}
         expected += sorted(start + at for at in first.values())
-    ids = np.array([token for text in texts for token in text], int)
-    assert scored_positions(ids, window, starts).tolist() == expected
+    ids = np.array([token for text in texts for token in text], np.uint32)
+    assert Positions(ids, window, np.append(starts, len(ids))).places.tolist() == expected
 
 
 @given(st.text())
@@ -176,3 +179,59 @@ def test_the_papers_statistics(detector):
     tails = {g / 10: binom.sf((places >= g / 10).sum() - 1, n, 1 - g / 10) for g in range(1, 10)}
     assert result.paper.best_gamma == min(tails, key=tails.get)
     assert result.paper.best_gamma_log10_p == pytest.approx(math.log10(9 * min(tails.values())))
+
+
+@pytest.mark.parametrize("window", [1, 3])
+def test_bulk_positions_are_the_formats_even_where_hashes_collide(window, monkeypatch):
+    monkeypatch.setattr(positions, "_CHUNK", 257)
+    monkeypatch.setattr(positions, "_ODD", np.uint64(1 << 61 | 1))  # a hash with a few values only
+    ids = np.random.default_rng(window).integers(0, 12, 3000, np.uint32)
+    assert (
+        Positions(ids, window, np.array([0, 3000])).places.tolist() == scored_positions(ids, window).tolist()
+    )
+
+
+def test_a_pool_scores_a_shared_texture_key_once_and_none_across_its_members(detector):
+    once, alone = detector.detect(Pool([MARKED, MARKED, Document(MARKED)])), detector.detect(MARKED)
+    assert (once.green, once.trials) == (alone.green, alone.trials)
+    assert detector.detect(Pool([[1, 2, 3], [4, 5, 6, 7]])).scored_tokens == 1
+
+
+def test_a_pool_does_not_take_each_members_best_key(tmp_path):
+    detector = Detector.from_config(write_config(tmp_path / "c.toml", {"a": {}, "b": {"secret": "ab" * 16}}))
+    members = [simulated(key, 40, free=1, seed=seed) for seed, key in enumerate(detector.keys)]
+    pooled = detector.detect(Pool(members))
+    (key,) = (key for key in detector.keys if key.id == pooled.key_id)
+    assert pooled.green == sum(Detector((key,)).detect(member).green for member in members)
+    assert pooled.green < sum(detector.detect(member).green for member in members)
+
+
+def test_a_pools_offsets_count_in_its_content(detector):
+    pool = Pool([HUMAN[:2000], "\ufeff" + MARKED, HUMAN[4000:7000]])
+    (passage,) = detector.detect(pool).passages
+    assert MARKED[150:-150] in pool.content[passage.start : passage.end]
+    assert passage.end - passage.start < len(MARKED) + 300
+
+
+def test_naming_a_key_pays_for_that_key_alone(tmp_path):
+    others = {f"k{number}": {"secret": f"{number:032x}"} for number in range(9)}
+    config = write_config(tmp_path / "c.toml", {**others, "main": {}})
+    narrowed, wide = (Detector.from_config(config, key_ids=ids).detect(MARKED) for ids in (["main"], []))
+    assert narrowed.log10_p == pytest.approx(wide.log10_p - 1)
+    with pytest.raises(DipmarkError, match="no key 'gone'"):
+        Detector.from_config(config, key_ids=["gone"])
+
+
+def test_memory_does_not_grow_with_the_number_of_keys(detector):
+    ids = np.random.default_rng(0).integers(0, 40_000, 100_000)
+
+    def peak(key_count):
+        key = detector.keys[0]
+        keys = [replace(key, id=str(n), watermark=Watermark(bytes([n] * 16))) for n in range(key_count)]
+        tracemalloc.start()
+        Detector(tuple(keys)).detect(ids)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak(36) < 1.3 * peak(1)

@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.detection_quality import passage_trials
-from benchmarks.detection_texts import marked_ids, word_tokens
-from dipmark_vllm.detect import evidence, passages
+from dipmark_vllm.detect import evidence, windows
 from dipmark_vllm.detect.result import Passage
-from tests.detect.samples import HUMAN, MARKED, simulated
+from tests.samples import HUMAN, MARKED, simulated
+from tests.texts import marked_ids, word_tokens
+from tests.trials import passage_trials
 
 
 def noise(tokens, seed=0):
@@ -28,18 +28,6 @@ def test_offsets_are_into_the_text_as_given(detector):
     (passage,) = detector.detect(f"{before}{pasted}\r\n\r\n{HUMAN[5000:]}").passages
     assert abs(passage.start - len(before)) < 150
     assert abs(passage.end - len(before) - len(pasted)) < 150
-
-
-@pytest.mark.parametrize(
-    "before", [HUMAN[:3000].strip(), HUMAN[:3000] + "你好" * 5], ids=["ASCII", "split characters"]
-)
-def test_offsets_by_decoding_are_the_tokenizers_own(detector, before):
-    tokenizer = detector.keys[0].tokenizer
-    batch, encoding = detector.batch([before]), tokenizer.encode(before)
-    batch.ids(tokenizer, [0])
-    for at in range(len(encoding) - 12, len(encoding)):
-        offsets = batch.offsets(tokenizer, 0, False, np.array([5, at]))
-        assert offsets.tolist() == [encoding.offsets[5][0], encoding.offsets[at][0]]
 
 
 def test_human_text_between_passages_is_not_highlighted(detector):
@@ -71,11 +59,30 @@ def test_a_text_marked_as_a_whole_loses_next_to_nothing(detector):
     assert searched.passages == [Passage(0, 800)]
 
 
-def test_the_table_and_the_loop_search_the_same_windows(monkeypatch):
-    walks = [np.random.default_rng(n).normal(size=n).cumsum() for n in (21, 200, 257, 1000, 2049)]
-    by_table = [passages.best_window(walk) for walk in walks]
-    monkeypatch.setattr(passages, "_TABLE_TOKENS", 0)
-    assert [passages.best_window(walk) for walk in walks] == by_table
+@pytest.mark.parametrize("lengths", [[200, 257, 399], [1000, 1999, 1024]])
+def test_the_search_tries_every_window_of_its_family_and_no_other(lengths):
+    rng = np.random.default_rng(0)
+    sums = rng.normal(size=(3, max(lengths) + 1)).cumsum(1)
+    found = windows.best_windows(sums[:, ::4], np.arange(0.0, sums.shape[1], 4)[None], np.array(lengths))
+    shapes = [(4, steps) for steps in (5, 6, 7)] + [
+        (4 << level, steps) for level in range(9) for steps in range(8, 16)
+    ]
+    for row, length in enumerate(lengths):
+        family = [
+            (start, start + step * steps)
+            for step, steps in shapes
+            for start in range(0, length - step * steps + 1, step)
+        ]
+        z_scores = [(sums[row, end] - sums[row, start]) / (end - start) ** 0.5 for start, end in family]
+        assert (found.starts[row], found.ends[row]) == family[np.argmax(z_scores)]
+        assert found.tried[row] == len(family)
+
+
+def test_a_very_long_text_is_located_in_coarser_steps(detector, monkeypatch):
+    monkeypatch.setattr(evidence, "_LONGEST_WALK", 1000)
+    text = noise(4000) + simulated(detector.keys[0], 400) + noise(3000, 1)
+    (passage,) = detector.detect(text, "curve").passages
+    assert abs(passage.start - 4000) < 50 and abs(passage.end - 4400) < 50
 
 
 @pytest.mark.slow
@@ -83,8 +90,11 @@ def test_the_search_has_one_valid_p_value(detector, monkeypatch):
     texts = np.random.default_rng(0).integers(0, 40_000, (3000, 600), np.uint32)
 
     def alarm_rate():
-        return np.mean(evidence.Evidence(detector.keys[0].watermark, texts).log_p <= np.log(0.01))
+        found = evidence.count_evidence(detector.keys[0].watermark, texts, search=True)
+        return np.mean(found.log_p <= np.log(0.01))
 
     assert 0.003 < alarm_rate() < 0.0135
-    monkeypatch.setattr(evidence, "best_window", lambda walk: (*passages.best_window(walk)[:2], 1))
+    monkeypatch.setattr(
+        evidence, "best_windows", lambda *given: windows.best_windows(*given)._replace(tried=1)
+    )
     assert alarm_rate() > 0.1  # the control, which does not pay for its windows

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.detect.samples import HUMAN, MARKED
+from tests.samples import HUMAN, MARKED
 
 PAGE = Path(__file__).parents[2] / "docs" / "scale-out.md"
 

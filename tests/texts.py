@@ -1,4 +1,4 @@
-"""Human and marked texts for the detection benchmarks and tests."""
+"""Human and marked texts for the tests, which the benchmarks borrow."""
 
 import random
 import sysconfig
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from dipmark_vllm.scheme import Watermark, keyed_values
+from tests.support import missing
 
 FORTUNES = Path("/usr/share/games/fortunes")  # Debian's fortunes and fortunes-{pl,de,ru,zh}
 _FORTUNES = {"English": "*", "Polish": "pl/*", "German": "de/*", "Russian": "ru/*", "Chinese": "chinese"}
@@ -24,7 +25,7 @@ _FOOTER = (
 
 @cache
 def corpus(name: str) -> str:
-    """One of CORPORA, as one string. It is empty if its package is not installed."""
+    """One of CORPORA, as one string."""
     rng = random.Random(0)
     if name == "logs":
         return "".join(
@@ -47,6 +48,8 @@ def corpus(name: str) -> str:
             and file.suffix not in (".dat", ".u8")
             and (file.name in _CHINESE) == (name == "Chinese")
         ]
+    if not files:
+        missing("Debian's packages fortunes, fortunes-pl, -de, -ru and -zh")
     text = "".join(file.read_text("utf-8", "replace") for file in files)
     return text.replace("\n%\n", "\n\n")[:_CORPUS_LENGTH]
 

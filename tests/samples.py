@@ -1,20 +1,17 @@
 """Texts that the detector's tests share."""
 
 import json
-import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
-
-from benchmarks.detection_texts import marked_ids, word_tokens
-from tests.support import DATA
+from tests.support import DATA, program
+from tests.texts import marked_ids, word_tokens
 
 FROZEN = DATA / "format1"
 # Written by SmolLM2-135M-Instruct under `dipmark serve`, with the tests' secret.
 REPLIES = [json.loads(line) for line in (FROZEN / "replies.jsonl").read_text("utf-8").splitlines()]
 MARKED = REPLIES[0]["text"]
-HUMAN = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
+HUMAN = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
 
 
 def simulated(key, tokens, free=0.6, seed=0):
@@ -30,6 +27,6 @@ def parsed(output):
 def browser_page():
     from playwright.sync_api import sync_playwright
 
-    chromium = shutil.which("chromium") or pytest.skip("needs Chromium")
+    chromium = program("chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium).new_page()
