@@ -52,9 +52,11 @@ class DipmarkConfig(BaseWatermarkingConfig):
     def validate(self) -> None:
         """The key config was checked as it was read."""
 
-    def to_dict(self) -> dict[str, Any]:
-        """Transformers prints and saves generation settings through this, so it omits the secret."""
-        return {"dipmark_key": self.key_id}
+    def to_dict(self) -> None:
+        """Transformers prints and saves generation settings through this.
+
+        They must not hold the secret, and Transformers could load nothing else here but its own watermark.
+        """
 
     def to_json_string(self) -> str:
-        return json.dumps(self.to_dict())
+        return json.dumps({"dipmark_key": self.key_id})

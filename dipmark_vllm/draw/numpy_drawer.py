@@ -1,4 +1,4 @@
-"""The draw on a CPU: `scheme/` itself, behind the same calls as `kernels.TritonDrawer`."""
+"""The draw on a CPU: `scheme/` itself, behind the same calls as `TritonDrawer`."""
 
 import torch
 
@@ -27,23 +27,38 @@ class NumpyDrawer:
         input_ids: torch.Tensor,
         draft_depths: torch.Tensor,
     ) -> torch.Tensor:
-        drawn, inputs = [-1] * len(logits), input_ids.tolist()
-        for row, (slot, position, depth) in enumerate(
-            zip(slots.tolist(), positions.tolist(), draft_depths.tolist(), strict=True)
-        ):
-            if slot not in self._marked:
-                continue
-            history, drafts = self._caught_up(slot, position - depth + 1), inputs[row - depth + 1 : row + 1]
-            texture_key = history.texture_key(drafts)
-            if texture_key and min(texture_key) < 0:  # a placeholder draft, which vLLM rejects
-                texture_key = None
-            drawn[row] = self._marked[slot][0].next_token(logits[row].float().numpy(), position, texture_key)
+        drawn = []
+        inputs = input_ids.tolist()
+        rows = zip(slots.tolist(), positions.tolist(), draft_depths.tolist(), strict=True)
+        for row, (slot, position, depth) in enumerate(rows):
+            drafts = inputs[row - depth + 1 : row + 1]
+            drawn.append(self._next_token(logits[row], slot, position - depth + 1, drafts))
         return torch.tensor(drawn)
+
+    def draft(
+        self,
+        logits: torch.Tensor,
+        slots: torch.Tensor,
+        lengths: torch.Tensor,
+        drafts: torch.Tensor,
+        step: torch.Tensor,
+    ) -> torch.Tensor:
+        rows = zip(logits, slots.tolist(), lengths.tolist(), drafts[:, : int(step)].tolist(), strict=True)
+        return torch.tensor([self._next_token(*row) for row in rows])
 
     def force(self, logits: torch.Tensor, drawn: torch.Tensor) -> None:
         rows = (drawn >= 0).nonzero()[:, 0]
         logits[rows] = -torch.inf
         logits[rows, drawn[rows]] = 0
+
+    def _next_token(self, logits: torch.Tensor, slot: int, final_length: int, drafts: list[int]) -> int:
+        if slot not in self._marked:
+            return -1
+        texture_key = self._caught_up(slot, final_length).texture_key(drafts)
+        if texture_key and min(texture_key) < 0:  # a placeholder draft, which vLLM rejects
+            texture_key = None
+        request, _ = self._marked[slot]
+        return request.next_token(logits.float().numpy(), final_length - 1 + len(drafts), texture_key)
 
     def _caught_up(self, slot: int, final_length: int) -> History:
         request, history = self._marked[slot]

@@ -24,9 +24,8 @@ class Worker(worker.Worker, CPUWorker):
 
 
 def _write_cache(*tensors: torch.Tensor, **_: Any) -> None:
-    key, value, key_cache, value_cache, slots = tensors[
-        :5
-    ]  # caches are [blocks, heads, block size, head size]
+    """The caches are [blocks, heads, block size, head size]."""
+    key, value, key_cache, value_cache, slots, *_others = tensors
     is_real = slots >= 0
     block, offset = slots[is_real] // key_cache.shape[2], slots[is_real] % key_cache.shape[2]
     for cache, new in ((key_cache, key), (value_cache, value)):

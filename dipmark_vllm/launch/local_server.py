@@ -18,22 +18,38 @@ _START_SECONDS = 1200  # a first start downloads the model
 _STOP_SECONDS = 20
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @contextmanager
 def local_server(
-    config: Path, log: Path, arguments: Sequence[str] = (), environment: Mapping[str, str] = os.environ
-) -> Iterator[tuple[Launch, subprocess.Popen[bytes]]]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    config: Path,
+    log: Path,
+    arguments: Sequence[str] = (),
+    environment: Mapping[str, str] = os.environ,
+    plugins: Sequence[str] = ("dipmark",),
+) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+    """Its URL, and its process."""
+    port = free_port()
     launch = plan_launch(
-        config, [*arguments, "--port", str(port)], environment={**environment, "VLLM_HOST_IP": "127.0.0.1"}
+        config, [*arguments, "--port", str(port)], plugins, {**environment, "VLLM_HOST_IP": "127.0.0.1"}
     )
+    with running(launch, log) as process:
+        url = f"http://127.0.0.1:{port}"
+        wait_until_healthy(url, process, log)
+        yield url, process
+
+
+@contextmanager
+def running(launch: Launch, log: Path) -> Iterator[subprocess.Popen[bytes]]:
     with log.open("wb") as output:
         process = subprocess.Popen(
             launch.command, env=launch.environment, stdout=output, stderr=output, start_new_session=True
         )
     try:
-        _wait_until_healthy(launch.url, process, log)
-        yield launch, process
+        yield process
     finally:
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
@@ -43,7 +59,7 @@ def local_server(
         process.wait()
 
 
-def _wait_until_healthy(url: str, process: subprocess.Popen[bytes], log: Path) -> None:
+def wait_until_healthy(url: str, process: subprocess.Popen[bytes], log: Path) -> None:
     deadline = time.monotonic() + _START_SECONDS
     with httpx.Client(trust_env=False) as client:
         while process.poll() is None and time.monotonic() < deadline:

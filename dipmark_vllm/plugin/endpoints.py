@@ -1,46 +1,94 @@
-"""Our routes on vLLM's server. vLLM loads an endpoint plugin only if VLLM_PLUGINS names it."""
+"""Our parts of vLLM's HTTP server. vLLM loads an endpoint plugin only if VLLM_PLUGINS names it."""
 
+import asyncio
 import os
 from argparse import Namespace
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, HTTPException
 from starlette.datastructures import State
+from starlette.routing import get_route_path
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.plugin.served import ServedKeys, served_keys
+from dipmark_vllm.connection import VERIFIER_KEY_VARIABLE, VLLM_KEY_VARIABLE, api_key_in
+from dipmark_vllm.errors import ConfigError
+from dipmark_vllm.keys.config import config_path
+from dipmark_vllm.plugin.engine_keys import is_configured
+from dipmark_vllm.plugin.front.calls import current_call
+from dipmark_vllm.plugin.variables import AUDIT_LOG_VARIABLE, NO_MODEL_VARIABLE, SIGNING_KEY_VARIABLE
+from dipmark_vllm.verifier import paths
+
+if TYPE_CHECKING:
+    from dipmark_vllm.plugin.front.live_keys import LiveKeys
+    from dipmark_vllm.plugin.front.recorder import Recorder
+
+_DETECTOR_PATHS = (paths.DETECT, paths.KEYS, paths.PUBLIC_KEYS)
 
 
 class Endpoints:
-    """`GET /v1/watermark`, and the metrics."""
+    """Receipts, tenants, live keys, the metrics, the audit log, and `GET /v1/watermark`."""
 
     name = "dipmark"
     required_tasks = ("generate", "transcription")
 
     def __init__(self) -> None:
-        self._served: ServedKeys | None = None
+        self._keys: LiveKeys | None = None
+        self._recorder: Recorder | None = None
+        self._following: asyncio.Task[None] | None = None
 
     def attach_router(self, app: FastAPI) -> None:
+        self._app = app
         app.get("/v1/watermark")(self.watermark)
 
     async def init_state(self, engine_client: Any, state: State, args: Namespace) -> None:
-        self._served = served_keys(engine_client.vllm_config)
-        if self._served is not None:
-            from dipmark_vllm.plugin.metrics import Meter
+        if not is_configured():
+            return
+        # Imported only now, because metrics must be made after vLLM has set up its registry.
+        from dipmark_vllm.audit.log import AuditLog
+        from dipmark_vllm.plugin.front.gate import Gate
+        from dipmark_vllm.plugin.front.live_keys import LiveKeys
+        from dipmark_vllm.plugin.front.receipts import Receipts
+        from dipmark_vllm.plugin.front.recorder import Recorder
 
-            engine_client.generate = Meter(engine_client.generate, self._served)
+        self._keys = keys = LiveKeys(engine_client)
+        await keys.require_proof()
+        audit_path = _path_in(AUDIT_LOG_VARIABLE)
+        self._recorder = Recorder(None if audit_path is None else AuditLog(audit_path), keys.keyring)
+        gate = Gate(engine_client, lambda: keys.keyring, self._recorder)
+        _wrap(
+            self._app,
+            lambda inner: Receipts(inner, lambda: keys.keyring, gate.record_refusal, _vllm_keys(args)),
+        )
+
+    async def start(self, state: State) -> None:
+        if self._keys is not None:
+            self._following = asyncio.create_task(self._keys.follow())
+
+    async def stop(self, state: State) -> None:
+        if self._following is not None:
+            self._following.cancel()
+        if self._recorder is not None:
+            await asyncio.to_thread(self._recorder.close)
 
     async def watermark(self) -> dict[str, str]:
-        """The policy and the active key. Compare `key_fingerprint` with `dipmark keys list`."""
-        if self._served is None:
+        """The caller's policy and active key. Compare `key_fingerprint` with `dipmark keys list`."""
+        call = current_call.get()
+        if call is None:
             raise HTTPException(404, "This server was started without a key config, and marks nothing.")
-        key = self._served.keys[self._served.active]
-        return {
-            "policy": self._served.policy,
-            "key_id": self._served.active,
+        try:
+            key_id = call.keyring.choose(None, call.tenant)
+        except ConfigError as error:
+            raise HTTPException(503, str(error)) from None
+        key = call.keyring.keys[key_id]
+        status = {
+            "policy": call.keyring.policy_of(call.tenant),
+            "key_id": key_id,
             "scheme": key.scheme,
             "key_fingerprint": key.fingerprint,
         }
+        return status if call.tenant is None else {**status, "tenant": call.tenant}
 
 
 class DetectorEndpoints:
@@ -50,14 +98,43 @@ class DetectorEndpoints:
     required_tasks = None
 
     def attach_router(self, app: FastAPI) -> None:
-        from dipmark_vllm.detect import Detector
-        from dipmark_vllm.verifier.client import is_loopback
-        from dipmark_vllm.verifier.service import detection_router
-
-        args = app.state.args
-        if not (args.api_key or os.environ.get("VLLM_API_KEY") or is_loopback(args.host or "")):
-            raise DipmarkError("The detector needs --api-key or VLLM_API_KEY on any address but loopback.")
-        app.include_router(detection_router(Detector.from_config(None)))
+        self._app = app
 
     async def init_state(self, engine_client: Any, state: State, args: Namespace) -> None:
-        pass
+        from dipmark_vllm.plugin.front.engine_model import EngineModel, can_read
+        from dipmark_vllm.verifier.analysts import Door
+        from dipmark_vllm.verifier.service import verifier_app
+        from dipmark_vllm.verifier.state import Verifier, log_to_stderr, open_signer
+
+        log_to_stderr()
+        has_model = (
+            os.environ.get(NO_MODEL_VARIABLE) != "1" and engine_client is not None and can_read(engine_client)
+        )
+        door = Door(args.host or "", [api_key_in(VERIFIER_KEY_VARIABLE)], local_keys=_vllm_keys(args))
+        signer = open_signer(config_path(), _path_in(SIGNING_KEY_VARIABLE))
+        verifier = Verifier(config_path(), door, EngineModel(engine_client) if has_model else False, signer)
+        verifier.follow_config()
+        detector = verifier_app(verifier)
+
+        # These routes have their own door, so they bypass vLLM's API key, its tenants and its open CORS.
+        def beside(inner: ASGIApp) -> ASGIApp:
+            async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+                is_ours = scope["type"] == "http" and get_route_path(scope) in _DETECTOR_PATHS
+                await (detector if is_ours else inner)(scope, receive, send)
+
+            return dispatch
+
+        _wrap(self._app, beside)
+
+
+def _wrap(app: FastAPI, outer: Callable[[ASGIApp], ASGIApp]) -> None:
+    """Put a middleware outside all of vLLM's, which it has added by now."""
+    app.middleware_stack = outer(app.middleware_stack or app.build_middleware_stack())
+
+
+def _vllm_keys(args: Namespace) -> list[str]:
+    return [key for key in args.api_key or [os.environ.get(VLLM_KEY_VARIABLE)] if key]
+
+
+def _path_in(variable: str) -> Path | None:
+    return Path(os.environ[variable]) if os.environ.get(variable) else None

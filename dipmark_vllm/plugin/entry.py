@@ -29,10 +29,10 @@ def missing_interface() -> list[str]:
     missing = []
     for name, members in _NEEDED.items():
         owner: Any = getattr(interface, name, None)
-        fields = (
-            [field.name for field in dataclasses.fields(owner)] if dataclasses.is_dataclass(owner) else []
-        )
-        missing += [f"{name}.{member}" for member in members if member not in [*dir(owner), *fields]]
+        present = set(dir(owner))
+        if dataclasses.is_dataclass(owner):
+            present |= {field.name for field in dataclasses.fields(owner)}
+        missing += [f"{name}.{member}" for member in members if member not in present]
     return missing
 
 

@@ -1,112 +1,163 @@
-"""Whether a request is marked, and with which key.
-
-vLLM overwrites `watermarking` before a worker sees the request, so the API process decides and stamps
-its decision into `extra_args`.
-"""
+"""Whether a request is marked, and with which key."""
 
 import reprlib
-from enum import StrEnum
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from dipmark_vllm.keys.config import CONFIG_VARIABLE
-from dipmark_vllm.plugin.served import ServedKeys
+from dipmark_vllm.errors import ConfigError
+from dipmark_vllm.keys.config import CONFIG_VARIABLE, Floor, Policy
+from dipmark_vllm.keys.keyring import Keyring
+from dipmark_vllm.plugin.decision import STAMP, Decision, Outcome, Refusal
+from dipmark_vllm.plugin.floor import Obstacle, no_choice, raised_settings
+from dipmark_vllm.scheme import Watermark
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
 
 KEY_ARGUMENT = "dipmark_key"
-STAMP = "dipmark_outcome"
+
+_BEAM_SEARCH = Obstacle("beam_search", "beam search")
+_REQUIRED = "This server's policy requires a watermark on every reply"
+# A continuation's first `window` tokens are unmarked, so at this many windows three quarters are marked.
+_SHORTEST_CONTINUATION_WINDOWS = 4
 
 
-class Outcome(StrEnum):
-    MARKED = "marked"
-    OPTED_OUT = "opted_out"
-    UNMARKABLE = "unmarkable"
+@dataclass(frozen=True)
+class Caller:
+    tenant: str | None = None
+    continues_a_reply: Callable[[], bool] = lambda: (
+        False
+    )  # asked only where it matters, as it parses the body
 
 
-def stamp(params: "SamplingParams", outcome: Outcome) -> None:
-    # A new dict: the old one may be the caller's, or shared with a shallow clone.
-    params.extra_args = {**(params.extra_args or {}), STAMP: outcome.value}
+def decide(params: "SamplingParams", keyring: Keyring, caller: Caller = Caller()) -> Decision:
+    """Raises Refusal."""
+    named = _named_key(params, keyring, caller.tenant)
+    policy = keyring.policy_of(caller.tenant)
+    window = _window(keyring, named, caller.tenant)
+    is_beam_step = _is_beam_step(params)
 
+    if policy == "required":
+        _refuse_stitching(params, window, caller)
+    if _is_at_most(params, window) and not is_beam_step:
+        return _short(params, keyring)
 
-def decide(params: "SamplingParams", served: ServedKeys) -> Outcome:
-    """Raises ValueError, which vLLM answers with a 400, where the request must be refused."""
-    named = _named_key(params, served)
-    is_beam_step = params.max_tokens == 1 and params.watermarking is False and _scores_only(params)
-    is_short = (
-        params.max_tokens is not None and params.max_tokens <= served.keys[named or served.active].window
-    )
-    if is_short and not is_beam_step:
-        return Outcome.UNMARKABLE
-
-    obstacle = "beam search" if is_beam_step else _obstacle(params)
     asks = params.watermarking is True or (named is not None and params.watermarking is None)
-    if served.policy == "required" and (obstacle or params.watermarking is False):
-        cause = (
-            f"{obstacle} leaves no choice of tokens to mark" if obstacle else "watermarking=false is refused"
-        )
-        raise ValueError(f"This server's policy requires a watermark on every reply: {cause}.")
-    if obstacle and asks:
-        raise ValueError(
-            f"The request asks for a watermark, but {obstacle} leaves no choice of tokens to mark."
-        )
     if is_beam_step:
-        return Outcome.UNMARKABLE
-    if served.policy == "default-off":
-        is_wanted = asks
-    else:
-        is_wanted = served.policy != "default-on" or params.watermarking is not False
-    if not is_wanted:
-        return Outcome.OPTED_OUT
-    return Outcome.UNMARKABLE if obstacle else Outcome.MARKED
+        return _unmarkable(_BEAM_SEARCH, policy, asks)
+    if policy == "required" and params.watermarking is False:
+        raise Refusal("opt_out", f"{_REQUIRED}: watermarking=false is refused.")
+    if policy == "default-on" and params.watermarking is False:
+        return Decision(Outcome.OPTED_OUT, "requested")
+    if policy == "default-off" and not asks:
+        return Decision(Outcome.OPTED_OUT, "policy")
+
+    floor = keyring.config.floor
+    raised = raised_settings(params, floor)
+    if not raised:
+        return _drawn(Outcome.MARKED, "requested" if asks else "policy", keyring, named, caller)
+    if floor.raise_requests:
+        return _drawn(Outcome.MARKED, "raised_to_floor", keyring, named, caller, raised)
+    if obstacle := no_choice(params):
+        return _unmarkable(obstacle, policy, asks)
+    setting = next(iter(raised))
+    if policy == "required":
+        raise _below_floor(params, setting, floor)
+    return _drawn(Outcome.BELOW_FLOOR, setting, keyring, named, caller)
 
 
 def refuse_without_config(params: "SamplingParams", has_other_watermark: bool) -> None:
-    if KEY_ARGUMENT in (params.extra_args or {}) or (params.watermarking is True and not has_other_watermark):
-        raise ValueError(
-            f"The request asks for a watermark, but the server was started without {CONFIG_VARIABLE}."
+    names_a_key = KEY_ARGUMENT in (params.extra_args or {})
+    if names_a_key or (params.watermarking is True and not has_other_watermark):
+        message = f"The request asks for a watermark, but the server was started without {CONFIG_VARIABLE}."
+        raise Refusal("no_config", message)
+
+
+def is_scoring(params: "SamplingParams") -> bool:
+    wants_logprobs = params.prompt_logprobs is not None or bool(params.logprob_token_ids)
+    return params.max_tokens == 1 and wants_logprobs
+
+
+def _is_beam_step(params: "SamplingParams") -> bool:
+    """vLLM's beam search asks for one opted-out token at a time, with logprobs and without text."""
+    wants_logprobs = bool(params.logprobs or params.logprob_token_ids)
+    return (
+        params.max_tokens == 1 and params.watermarking is False and wants_logprobs and not params.detokenize
+    )
+
+
+def _is_at_most(params: "SamplingParams", tokens: int) -> bool:
+    return params.max_tokens is not None and params.max_tokens <= tokens
+
+
+def _refuse_stitching(params: "SamplingParams", window: int, caller: Caller) -> None:
+    shortest = _SHORTEST_CONTINUATION_WINDOWS * window
+    if _is_at_most(params, shortest - 1) and caller.continues_a_reply():
+        raise Refusal(
+            "short_continuation",
+            f"{_REQUIRED}: a continuation of an assistant's message is too short to mark under "
+            f"{shortest} tokens.",
         )
 
 
-def outcome_of(params: "SamplingParams", served: ServedKeys) -> Outcome:
-    """The stamped outcome. Warm-up and prebuilt engine requests have none, and get the policy's default."""
-    stamped = (params.extra_args or {}).get(STAMP)
-    if stamped in (Outcome.OPTED_OUT, Outcome.UNMARKABLE):
-        return Outcome(stamped)
-    if stamped != Outcome.MARKED and served.policy == "default-off":
-        return Outcome.OPTED_OUT
-    return Outcome.UNMARKABLE if _obstacle(params) else Outcome.MARKED
+def _short(params: "SamplingParams", keyring: Keyring) -> Decision:
+    if keyring.config.short_requests == "refuse":
+        raise Refusal("short", "This server refuses requests that are too short to mark. Raise max_tokens.")
+    return (
+        Decision(Outcome.SCORING, "scoring") if is_scoring(params) else Decision(Outcome.UNMARKABLE, "short")
+    )
 
 
-def key_id_of(params: "SamplingParams", served: ServedKeys) -> str:
-    named = (params.extra_args or {}).get(KEY_ARGUMENT)
-    return named if isinstance(named, str) and named in served.keys else served.active
+def _unmarkable(obstacle: Obstacle, policy: Policy, asks: bool) -> Decision:
+    cause = f"{obstacle.setting} leaves no choice of tokens to mark."
+    if policy == "required":
+        raise Refusal(obstacle.reason, f"{_REQUIRED}: {cause}")
+    if asks:
+        raise Refusal(obstacle.reason, f"The request asks for a watermark, but {cause}")
+    return Decision(Outcome.UNMARKABLE, obstacle.reason)
 
 
-def _named_key(params: "SamplingParams", served: ServedKeys) -> str | None:
+def _below_floor(params: "SamplingParams", setting: str, floor: Floor) -> Refusal:
+    bound = f"{'at most' if setting == 'min_p' else 'at least'} {getattr(floor, setting):g}"
+    cause = f"{setting}={getattr(params, setting):g} leaves too little choice to mark; it must be {bound}."
+    return Refusal("below_floor", f"{_REQUIRED}: {cause}")
+
+
+def _drawn(
+    outcome: Outcome,
+    reason: str,
+    keyring: Keyring,
+    named: str | None,
+    caller: Caller,
+    raised: dict[str, float] | None = None,
+) -> Decision:
+    try:
+        key_id = keyring.choose(named, caller.tenant)
+    except ConfigError as error:
+        raise Refusal("no_key", f"The reply cannot be marked. {error}", 503) from None
+    return Decision(outcome, reason, key_id, keyring.keys[key_id].draw_fingerprint, raised or {})
+
+
+def _window(keyring: Keyring, named: str | None, tenant: str | None) -> int:
+    try:
+        return keyring.keys[keyring.choose(named, tenant)].window
+    except ConfigError:
+        return Watermark.window  # requests that need no key are still served
+
+
+def _named_key(params: "SamplingParams", keyring: Keyring, tenant: str | None) -> str | None:
     arguments = params.extra_args or {}
     for name in arguments:
         if str(name).startswith("dipmark") and name not in (KEY_ARGUMENT, STAMP):
-            raise ValueError(
+            raise Refusal(
+                "unknown_argument",
                 f"vllm_xargs has no field {reprlib.repr(name)}. Name a key with {KEY_ARGUMENT}, "
-                "and turn the mark on or off with the request's own field, watermarking."
+                "and turn the mark on or off with the request's own field, watermarking.",
             )
-    named = arguments.get(KEY_ARGUMENT)
-    if KEY_ARGUMENT in arguments and not (isinstance(named, str) and named in served.keys):
-        raise ValueError(
-            f"{KEY_ARGUMENT} {reprlib.repr(named)} is not the id of a key that this server marks with: "
-            "it is unknown, retired, or made for another tokenizer."
-        )
-    return named
-
-
-def _scores_only(params: "SamplingParams") -> bool:
-    return bool(params.logprobs) and not params.detokenize
-
-
-def _obstacle(params: "SamplingParams") -> str | None:
-    if params.sampling_type.name == "GREEDY":
-        return "temperature=0"
-    if params.top_k == 1:
-        return "top_k=1"
-    return "min_p=1" if params.min_p >= 1 else None
+    if KEY_ARGUMENT not in arguments:
+        return None
+    try:
+        return keyring.choose(arguments[KEY_ARGUMENT] or "", tenant)
+    except ConfigError as error:
+        raise Refusal("unknown_key", f"{KEY_ARGUMENT} {error}") from None

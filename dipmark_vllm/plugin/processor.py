@@ -1,14 +1,15 @@
 """The processor as vLLM constructs it: a `Marker` where there is a key config, and inert otherwise."""
 
-import inspect
-
 import torch
 from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcessor, LogitsProcRequestState
 
-from dipmark_vllm.plugin import policy
-from dipmark_vllm.plugin.served import served_keys
+from dipmark_vllm.keys.config import CONFIG_VARIABLE
+from dipmark_vllm.plugin import policy, vllm_internals
+from dipmark_vllm.plugin.decision import STAMP, Refusal, stamp, stamped
+from dipmark_vllm.plugin.engine_keys import first_keyring, is_configured, lacking
+from dipmark_vllm.plugin.limits import check_sampler_limits
 from dipmark_vllm.plugin.startup import is_listed_last, start_marker
 
 
@@ -16,19 +17,38 @@ class DipmarkProcessor(LogitsProcessor):
     """List this class last in --logits-processors where there are others; otherwise there is no need to."""
 
     def __init__(self, vllm_config: VllmConfig, req_states: LogitsProcRequestState) -> None:
-        self.marker = start_marker(vllm_config, req_states)
+        self._has_config = is_configured()
+        self.marker = None if self._stands_aside(vllm_config) else start_marker(vllm_config, req_states)
 
     @classmethod
     def validate_params(cls, sampling_params: SamplingParams) -> None:
-        engine = _calling_engine()
-        if served := served_keys(engine):
-            policy.stamp(sampling_params, policy.decide(sampling_params, served))
-        else:
+        earlier = stamped(sampling_params)
+        if earlier is not None and earlier.is_final:
+            return
+        check_sampler_limits(sampling_params)
+        engine = vllm_internals.calling_engine_config()
+        if not is_configured():
             may_have_other = engine is None or engine.watermark_config is not None
             policy.refuse_without_config(sampling_params, may_have_other)
+            if STAMP in (sampling_params.extra_args or {}):
+                stamp(sampling_params, None)
+            return
+        keyring = first_keyring(engine)
+        if keyring.config.tenants:
+            raise Refusal(
+                "unknown_tenant",
+                "The key config has tenants, and nothing here tells who is asking. Serve it over HTTP with "
+                "`dipmark serve`, or with VLLM_PLUGINS=dipmark.",
+            )
+        stamp(sampling_params, policy.decide(sampling_params, keyring))
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
-        return self.marker is not None and self.marker.add_request(req_idx, sampling_params)
+        if self.marker is not None:
+            return self.marker.add_request(req_idx, sampling_params)
+        decision = None if self._has_config else stamped(sampling_params)
+        if decision is not None and decision.key_id is not None:
+            raise lacking(decision, f"this engine was started without {CONFIG_VARIABLE}")
+        return False
 
     def apply_staged_writes(self) -> None:
         if self.marker is not None:
@@ -37,18 +57,11 @@ class DipmarkProcessor(LogitsProcessor):
     def apply(self, logits: torch.Tensor, ctx: LogitsContext) -> torch.Tensor:
         return logits if self.marker is None else self.marker.apply(logits, ctx)
 
+    def _stands_aside(self, vllm_config: VllmConfig) -> bool:
+        return False
+
 
 class EntryPointProcessor(DipmarkProcessor):
-    """Entry points run first, so this one stands aside where the operator has listed us last."""
-
-    def __init__(self, vllm_config: VllmConfig, req_states: LogitsProcRequestState) -> None:
-        self.marker = None if is_listed_last(vllm_config) else start_marker(vllm_config, req_states)
-
-
-def _calling_engine() -> VllmConfig | None:
-    """vLLM gives `validate_params` no config, yet which keys a request may name depends on the model."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if isinstance(config := getattr(frame.f_locals.get("self"), "vllm_config", None), VllmConfig):
-            return config
-    return None
+    def _stands_aside(self, vllm_config: VllmConfig) -> bool:
+        """Entry points run first, so this one gives way where the operator has listed us last."""
+        return is_listed_last(vllm_config)

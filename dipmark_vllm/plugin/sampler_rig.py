@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from vllm import SamplingParams
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcRequestState
-from vllm.v1.worker.gpu.sample.sampler import Sampler
-from vllm.v1.worker.gpu.states import RequestState
+
+from dipmark_vllm.plugin.vllm_internals import RequestState, Sampler
 
 
 class SamplerRig:
@@ -23,7 +23,8 @@ class SamplerRig:
         device: torch.device,
         make_sampler: Callable[..., Sampler],
     ) -> None:
-        count, lengths = len(params), np.array([1 + len(reply) for reply in replies])
+        count = len(params)
+        lengths = np.array([1 + len(reply) for reply in replies])
         self.states = RequestState(count, int(lengths.max()) + 256, count, 0, vocab_size, device)
         self.sampler = make_sampler(
             LogitsProcRequestState.from_request_state(self.states),

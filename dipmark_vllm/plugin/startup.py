@@ -1,6 +1,7 @@
 """What must hold before the first request. A set-up that would mark wrongly, or not at all, stops here."""
 
 import logging
+import os
 from collections.abc import Iterator
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
@@ -11,7 +12,9 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.plugin.served import configured, served_keys
+from dipmark_vllm.plugin import vllm_internals
+from dipmark_vllm.plugin.engine_keys import PROOF_METHOD, first_keyring, held_keys, is_configured, prove_keys
+from dipmark_vllm.plugin.variables import KEYED_DRAFTS_VARIABLE, ray_variables
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcRequestState
@@ -26,10 +29,12 @@ _EXACT_VERIFICATION = ("standard", "block")
 
 def prepare_process() -> None:
     """Runs wherever the entry point loads, which includes set-ups that never construct a processor."""
-    if configured() is None:
+    if not is_configured():
         return
+    held_keys()  # a broken config stops vLLM at once
     if current_platform.uses_standalone_cpu_model_runner():
         raise _refusal("vLLM's standalone CPU runner ignores logits processors; install Triton")
+    os.environ.update(ray_variables(os.environ))
     # vLLM speaks of its own watermark, and would tell the operator that marked requests are not.
     logging.getLogger("vllm.config.vllm").addFilter(
         lambda record: "the engine has no watermark configuration" not in str(record.msg)
@@ -41,38 +46,46 @@ def is_listed_last(vllm_config: VllmConfig) -> bool:
 
 
 def start_marker(vllm_config: VllmConfig, states: "LogitsProcRequestState") -> "Marker | None":
-    """None where this process has nothing to mark."""
-    if configured() is None:
+    """Runs in every worker. None where this one has nothing to mark."""
+    vllm_internals.add_worker_method(PROOF_METHOD, prove_keys)
+    if not is_configured():
         return None
-    from vllm.distributed import get_pp_group
-
     from dipmark_vllm.plugin.marker import Marker
     from dipmark_vllm.plugin.self_test import self_test, warm_up
 
     if causes := list(incompatibilities(vllm_config)):
         raise _refusal("; ".join(causes))
-    served = served_keys(vllm_config)
-    if served is None or not get_pp_group().is_last_rank:
+    keyring = first_keyring(vllm_config)
+    if not vllm_internals.get_pp_group().is_last_rank:
         return None
 
-    entropy = vllm_config.model_config.seed or 0, vllm_config.parallel_config.data_parallel_index
+    model = vllm_config.model_config
+    entropy = model.seed or 0, vllm_config.parallel_config.data_parallel_index
     rows_per_request = 1 + vllm_config.num_spec_tokens_for_verification
-    self_test(vllm_config, served, states, rows_per_request)
-    marker = Marker(served, states, entropy, rows_per_request)
-    warm_up(marker, states, {vllm_config.model_config.dtype, vllm_config.model_config.head_dtype})
+    marker = Marker(keyring, held_keys(), states, entropy, rows_per_request)
+    self_test(vllm_config, marker)
+    warm_up(marker, {model.dtype, model.head_dtype})
 
-    key = served.keys[served.active]
-    logger.info(
-        "DiPmark is on: key %s (%s, fingerprint %s), policy %s.",
-        *(served.active, key.scheme, key.fingerprint, served.policy),
-    )
+    for tenant, key_id in keyring.active.items():
+        key = keyring.keys[key_id]
+        whom = "" if tenant is None else f" for tenant {tenant}"
+        settings = (
+            f"key {key_id} ({key.scheme}, fingerprint {key.fingerprint}), policy {keyring.policy_of(tenant)}"
+        )
+        logger.info("DiPmark is on%s: %s.", whom, settings)
+    has_our_worker = vllm_config.parallel_config.worker_cls.startswith("dipmark_vllm.")
+    if not (has_our_worker and os.environ.get(KEYED_DRAFTS_VARIABLE) == "1"):
+        warn_of_slow_drafts(vllm_config)
+    return marker
+
+
+def warn_of_slow_drafts(vllm_config: VllmConfig) -> None:
     speculation = vllm_config.speculative_config
     if speculation is not None and speculation.draft_sample_method == "probabilistic":
         logger.warning(
-            "DiPmark: marked requests accept fewer probabilistic drafts, so they run slower. "
-            "Set draft_sample_method to 'greedy', which is accepted as often as without the mark."
+            "DiPmark: marked requests accept fewer probabilistic drafts, so they run slower. Use "
+            "`dipmark serve --keyed-drafts`, or set draft_sample_method to 'greedy'."
         )
-    return marker
 
 
 def incompatibilities(vllm_config: VllmConfig) -> Iterator[str]:
@@ -92,14 +105,26 @@ def incompatibilities(vllm_config: VllmConfig) -> Iterator[str]:
     if speculation is not None and speculation.rejection_sample_method not in _EXACT_VERIFICATION:
         yield f"rejection_sample_method '{speculation.rejection_sample_method}' accepts unmarked drafts"
 
+    yield from _wrong_order(vllm_config)
+
+
+def _wrong_order(vllm_config: VllmConfig) -> Iterator[str]:
     listed = _listed_processors(vllm_config)
     installed = [point.value for point in entry_points(group="vllm.logits_processors")]
-    is_ours = [name.startswith("dipmark_vllm.") for name in installed + listed]
-    if sum(is_ours[len(installed) :]) > is_listed_last(vllm_config) or not all(is_ours[-1:]):
+    order = installed + listed
+    is_listed_too_early = any(map(_is_ours, listed[:-1]))
+    is_followed_by_another = bool(order) and not _is_ours(order[-1])
+    if is_listed_too_early or is_followed_by_another:
+        # Some models append a processor of their own, unless it is listed already. So all are named.
+        right_list = " ".join([*(name for name in listed if not _is_ours(name)), PROCESSOR])
         yield (
-            f"DiPmark must be the last logits processor, once, but the order is "
-            f"{', '.join(installed + listed)}; end --logits-processors with {PROCESSOR}"
+            f"DiPmark must be the last logits processor, once, but the order is {', '.join(order)}; "
+            f"pass --logits-processors {right_list}"
         )
+
+
+def _is_ours(processor: str) -> bool:
+    return processor.startswith("dipmark_vllm.")
 
 
 def _listed_processors(vllm_config: VllmConfig) -> list[str]:

@@ -1,34 +1,42 @@
-"""The worker class that `dipmark serve` passes to vLLM: its own, with the faster path installed."""
+"""The worker class that `dipmark serve` passes to vLLM: its own, with the fast path installed."""
 
-import inspect
+import os
 from typing import Any
 
-from vllm.v1.worker import gpu_worker
-from vllm.v1.worker.gpu.sample.sampler import Sampler
-
-from dipmark_vllm.plugin.shortcut import Shortcut
-from dipmark_vllm.plugin.startup import logger
-
-_SAMPLE_PARAMETERS = (
-    "self logits expanded_idx_mapping idx_mapping idx_mapping_np pos input_ids expanded_local_pos "
-    "seq_lens_upper_bound_np return_logprobs"
-)
+from dipmark_vllm.plugin import vllm_internals
+from dipmark_vllm.plugin.drafts import KeyedDrafts, obstacle_to_keying
+from dipmark_vllm.plugin.marker import Marker
+from dipmark_vllm.plugin.sampler import MarkingSampler
+from dipmark_vllm.plugin.self_test import self_test
+from dipmark_vllm.plugin.startup import logger, warn_of_slow_drafts
+from dipmark_vllm.plugin.variables import KEYED_DRAFTS_VARIABLE
+from dipmark_vllm.plugin.vllm_internals import Worker as VllmWorker
 
 
-def install_shortcut(sampler: Any) -> None:
-    """Where the sampler is not the one that the shortcut was written for, the plain path stays."""
-    last = getattr(sampler, "logits_processors", [None])[-1]
-    if (marker := getattr(last, "marker", None)) is None:
-        return
-    parameters = " ".join(inspect.signature(Sampler.sample).parameters)
-    if type(sampler) is Sampler and parameters == _SAMPLE_PARAMETERS and hasattr(sampler, "may_mask_logits"):
-        Shortcut(sampler, marker)
-        logger.info("DiPmark hands its tokens straight to the sampler.")
-    else:
-        logger.warning("DiPmark does not know this sampler, and marks through the slower logits path.")
-
-
-class Worker(gpu_worker.Worker):
+class Worker(VllmWorker):
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
-        install_shortcut(getattr(self.model_runner, "sampler", None))
+        sampler = getattr(self.model_runner, "sampler", None)
+        last_processor = getattr(sampler, "logits_processors", [None])[-1]
+        if (marker := getattr(last_processor, "marker", None)) is None:
+            return
+        self._install_sampler(sampler, marker)
+        if self.vllm_config.speculative_config is not None and os.environ.get(KEYED_DRAFTS_VARIABLE) == "1":
+            self._install_keyed_drafts(marker)
+
+    def _install_sampler(self, sampler: Any, marker: Marker) -> None:
+        if not vllm_internals.is_known_sampler(sampler):
+            logger.warning("DiPmark does not know this sampler, and marks through the slower logits path.")
+            return
+        self_test(self.vllm_config, marker, MarkingSampler)
+        vllm_internals.replace_sampler(self.model_runner, MarkingSampler(sampler, marker))
+        logger.info("DiPmark hands its tokens straight to the sampler.")
+
+    def _install_keyed_drafts(self, marker: Marker) -> None:
+        speculator = self.model_runner.speculator
+        if obstacle := obstacle_to_keying(speculator, self.vllm_config.speculative_config):
+            logger.warning("DiPmark's keyed drafts stay off: %s.", obstacle)
+            warn_of_slow_drafts(self.vllm_config)
+            return
+        KeyedDrafts(speculator, marker)
+        logger.info("DiPmark's keyed drafts are on.")

@@ -10,8 +10,10 @@ from tests.support import MODEL, SECRET, write_config
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from dipmark_vllm.adapters.processor import DipmarkLogitsProcessor  # noqa: E402
+from dipmark_vllm.adapters.processor import DipmarkLogitsProcessor, HostReweighter  # noqa: E402
 from dipmark_vllm.adapters.transformers import DipmarkConfig  # noqa: E402
+from dipmark_vllm.draw.reweighter import DeviceReweighter  # noqa: E402
+from tests.draw.rig import DEVICE, TILES  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -135,10 +137,34 @@ def test_printed_and_saved_settings_hold_no_secret(tmp_path):
     assert copy.deepcopy(settings).watermarking_config.watermark == WATERMARK
 
 
+def test_a_model_that_was_saved_with_the_mark_loads_again(tmp_path):
+    model = tiny_model()
+    model.generation_config = transformers.GenerationConfig(do_sample=True, watermarking_config=MARK)
+    model.save_pretrained(tmp_path)
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).generation_config.do_sample
+
+
+def test_the_kernels_give_the_distribution_that_numpy_gives_also_after_a_step_back():
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(3, (2, 16), generator=generator).to(DEVICE)
+    on_host, on_device = HostReweighter(WATERMARK, 4), DeviceReweighter(WATERMARK, 4, TILES)
+    changed = 0
+    for length in (4, 6, 7, 8, 12, 9, 10, 16):
+        scores = torch.randn(2, 100, generator=generator).to(DEVICE)
+        scores[:, 50:] = -torch.inf
+        expected = on_host(ids[:, :length], scores).softmax(-1)
+        with np.errstate(all="ignore"):
+            torch.testing.assert_close(
+                on_device(ids[:, :length], scores).softmax(-1), expected, atol=1e-4, rtol=0
+            )
+        changed += ((expected - scores.softmax(-1)).abs().sum(1) > 0.1).sum().item()
+    assert 2 < changed < 14  # some rows were marked, and some repeated a texture key
+
+
 def test_the_key_is_chosen_by_tokenizer(tmp_path, tokenizer):
     keys = {"other": {"tokenizer": "openai-community/gpt2"}, "ours": {}, "old": {"retired": True}}
     path = write_config(tmp_path / "keys.toml", keys, active=["other", "ours"])
     assert DipmarkConfig.from_config(path, tokenizer=tokenizer).key_id == "ours"
-    for key_id, cause in (("other", "another tokenizer"), ("old", "retired"), ("absent", "not in")):
+    for key_id, cause in (("other", "another tokenizer"), ("old", "retired"), ("absent", "unknown")):
         with pytest.raises(DipmarkError, match=cause):
             DipmarkConfig.from_config(path, tokenizer=tokenizer, key_id=key_id)

@@ -6,23 +6,23 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
+from dipmark_vllm.plugin.served import ServedKeys
 
-from benchmarks.dummy_model import write_model
 from dipmark_vllm.keys.config import Key
 from dipmark_vllm.plugin import policy
-from dipmark_vllm.plugin.served import ServedKeys
 from tests.draw.rig import DEVICE, ON_GPU, secret
+from tests.dummy_models import write_model
 
 if not ON_GPU:
     import dipmark_vllm.launch.cpu_worker  # noqa: F401  # the sampler needs its operators
 
+from dipmark_vllm.plugin.shortcut import Shortcut
 from vllm import LLM, SamplingParams
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from dipmark_vllm.plugin.marker import Marker
 from dipmark_vllm.plugin.sampler_rig import SamplerRig
-from dipmark_vllm.plugin.shortcut import Shortcut
 
 TINY = {
     "vocab_size": 1024,

@@ -3,8 +3,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.dummy_model import write_model
 from tests.draw.rig import secret
+from tests.dummy_models import write_model
 from tests.support import MODEL, write_config
 
 VOCAB, HIDDEN = 1024, 64

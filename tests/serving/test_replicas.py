@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from dipmark_vllm import Detector
-from dipmark_vllm.launch.plan import CPU_ENVIRONMENT, CPU_SETTINGS
+from dipmark_vllm.launch.device import CPU_ENVIRONMENT, CPU_SETTINGS
 from tests.server import serving
 
 pytestmark = pytest.mark.slow

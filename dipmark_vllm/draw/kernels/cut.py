@@ -1,7 +1,6 @@
-"""Where top-k or top-p cuts a row, found by narrowing a bracket of logits over a shortlist of chunks.
+"""Where top-k or top-p cuts a row, found by narrowing a bracket of logits over a shortlist of chunks."""
 
-A `row` here is the tuple (logits, shortlist, shortlist length, peak, scale).
-"""
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,14 +11,32 @@ _UNBOUNDED = tl.constexpr(float("inf"))
 ALL_TIES = tl.constexpr(1 << 30)
 
 
+class Row(NamedTuple):
+    """A row of logits, with the chunks in which its cut can lie."""
+
+    logits: tl.tensor
+    shortlist: tl.tensor
+    length: tl.tensor  # of the shortlist
+    peak: tl.tensor
+    scale: tl.tensor
+
+
+class Bracket(NamedTuple):
+    """The cut is in [low, ceiling), and `above` is the weight from `ceiling` up."""
+
+    low: tl.tensor
+    ceiling: tl.tensor
+    above: tl.tensor
+
+
 @triton.jit
 def load_tile(
-    row: tl.tuple, first: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr
+    row: Row, first: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
-    logits, shortlist, length, _, _ = row
     at = first + tl.arange(0, TILE)
-    chunks = tl.load(shortlist + at, mask=at < length, other=0)
-    return chunks, at < length, load_chunks(logits, chunks, at < length, VOCAB, WIDTH)
+    exists = at < row.length
+    chunks = tl.load(row.shortlist + at, mask=exists, other=0)
+    return chunks, exists, load_chunks(row.logits, chunks, exists, VOCAB, WIDTH)
 
 
 @triton.jit
@@ -29,17 +46,16 @@ def _pivot(low: tl.tensor, high: tl.tensor, SHARE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _narrow(bracket: tl.tuple, pivot: tl.tensor, weight: tl.tensor, budget: tl.tensor) -> tl.tuple:
-    low, ceiling, above = bracket
-    short = (weight < budget) & (pivot > low)
-    lowers = short & (pivot < ceiling)
-    low = tl.where(short, low, tl.maximum(low, pivot))
-    return low, tl.where(lowers, pivot, ceiling), tl.where(lowers, weight, above)
+def _narrow(bracket: Bracket, pivot: tl.tensor, weight: tl.tensor, budget: tl.tensor) -> tl.tuple:
+    short = (weight < budget) & (pivot > bracket.low)
+    lowers = short & (pivot < bracket.ceiling)
+    low = tl.where(short, bracket.low, tl.maximum(bracket.low, pivot))
+    return Bracket(low, tl.where(lowers, pivot, bracket.ceiling), tl.where(lowers, weight, bracket.above))
 
 
 @triton.jit
 def find_cut(
-    row: tl.tuple,
+    row: Row,
     low: tl.tensor,
     budget: tl.tensor,
     scale: tl.tensor,
@@ -51,9 +67,8 @@ def find_cut(
 
     Weight is mass at `scale`, so a scale of 0 counts tokens. A budget out of reach keeps every token.
     """
-    _, _, length, peak, _ = row
+    length, peak = row.length, row.peak
     high = peak
-    # The cut is in [low, ceiling), and `above` is the weight from `ceiling` up.
     ceiling, above = tl.full((), _UNBOUNDED, tl.float32), tl.zeros((), tl.float32)
     first_tile = load_tile(row, 0, VOCAB, WIDTH, TILE)[2]
     while low < high:
@@ -79,7 +94,7 @@ def find_cut(
         weight2, weight4 = tl.split(even)
         negated_lowest, highest = tl.split(tl.max(tl.max(tl.join(-least, most), 1), 0))
         # Moving the ends onto real logits ends the search as soon as one value is left.
-        bracket = _narrow((-negated_lowest, ceiling, above), pivot1, weight1, budget)
+        bracket = _narrow(Bracket(-negated_lowest, ceiling, above), pivot1, weight1, budget)
         bracket = _narrow(bracket, pivot2, weight2, budget)
         bracket = _narrow(bracket, pivot3, weight3, budget)
         low, ceiling, above = _narrow(bracket, pivot4, weight4, budget)
@@ -90,7 +105,7 @@ def find_cut(
 
 @triton.jit
 def mass_within(
-    row: tl.tuple,
+    row: Row,
     level: tl.tensor,
     ties: tl.tensor,
     VOCAB: tl.constexpr,
@@ -98,9 +113,9 @@ def mass_within(
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """The mass of the tokens that a cut keeps."""
-    _, _, length, peak, scale = row
+    peak, scale = row.peak, row.scale
     mass, tied = tl.zeros((TILE, WIDTH), tl.float32), tl.zeros((TILE, WIDTH), tl.int32)
-    for first in range(0, length, TILE):
+    for first in range(0, row.length, TILE):
         x = load_tile(row, first, VOCAB, WIDTH, TILE)[2]
         mass += tl.where(x > level, mass_of(x, peak, scale), 0.0)
         tied += (x == level).to(tl.int32)

@@ -5,6 +5,8 @@ no trace and a repeated launch changes nothing. Two texture keys share a tag abo
 that position is then sampled unmarked, which is still unbiased.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -18,6 +20,22 @@ from dipmark_vllm.draw.kernels.fields import (
 
 _CATCH_UP = tl.constexpr(64)  # positions recorded at a time
 _CLEAR = tl.constexpr(2048)
+
+
+class Batch(NamedTuple):
+    """Each has one entry a row."""
+
+    positions: tl.tensor
+    input_ids: tl.tensor
+    draft_depths: tl.tensor
+    row_count: tl.tensor
+
+
+class Slot(NamedTuple):
+    token_ids: tl.tensor  # [max_length], often in host memory
+    cells: tl.tensor  # [2 * max_length]
+    cursor: tl.tensor  # whose history the cells hold, and how many positions of it
+    max_length: tl.tensor
 
 
 @triton.jit
@@ -67,29 +85,26 @@ def _contains(
 def find_texture_keys(
     request: tl.tensor,
     row: tl.tensor,  # the request's first
-    batch: tl.tuple,  # positions, input ids and draft depths, and how many rows they have
-    token_ids: tl.tensor,  # the slot's [max_length], often in host memory
-    cells: tl.tensor,  # the slot's [2 * max_length]
-    cursor: tl.tensor,  # whose history the cells hold, and how many positions of it
-    max_length: tl.tensor,
+    batch: Batch,
+    slot: Slot,
     texture_keys: tl.tensor,  # out [rows, MAX_WINDOW], all -1 where the row is sampled unmarked
     ROWS_PER_REQUEST: tl.constexpr,
 ) -> None:
-    positions, input_ids, draft_depths, row_count = batch
+    cells, cursor = slot.cells, slot.cursor
     admission = tl.load(request + ADMISSION)
     window, prompt_length = tl.load(request + WINDOW), tl.load(request + PROMPT_LENGTH)
-    reply = token_ids + prompt_length
-    length = tl.maximum(tl.load(positions + row) + 1 - prompt_length, 0)
-    cell_count = 2 * max_length
+    reply = slot.token_ids + prompt_length
+    length = tl.maximum(tl.load(batch.positions + row) + 1 - prompt_length, 0)
+    cell_count = 2 * slot.max_length
     lane = tl.arange(0, MAX_WINDOW)[None, :]
 
     # This request's rows follow each other, and row d assumes d draft tokens.
     depth = tl.arange(0, ROWS_PER_REQUEST)
-    is_own = tl.load(draft_depths + row + depth, mask=row + depth < row_count, other=-1) == depth
+    is_own = tl.load(batch.draft_depths + row + depth, mask=row + depth < batch.row_count, other=-1) == depth
     index = length + depth[:, None] - window + lane
     wanted = is_own[:, None] & (lane < window)
     keys = tl.load(reply + index, mask=wanted & (index >= 0) & (index < length), other=0)
-    keys += tl.load(input_ids + row + 1 + index - length, mask=wanted & (index >= length), other=0)
+    keys += tl.load(batch.input_ids + row + 1 + index - length, mask=wanted & (index >= length), other=0)
     is_whole = is_own & (length + depth >= window) & (tl.min(keys, 1) >= 0)
 
     recorded = tl.load(cursor + 1)

@@ -1,9 +1,11 @@
 """A row's plan: which tokens survive min-p, top-k and top-p, and how the particles spread over its chunks."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from dipmark_vllm.draw.kernels.cut import ALL_TIES, find_cut, load_tile, mass_within
+from dipmark_vllm.draw.kernels.cut import ALL_TIES, Row, find_cut, load_tile, mass_within
 from dipmark_vllm.draw.kernels.fields import (
     ADMISSION,
     EXACT,
@@ -29,15 +31,23 @@ _TAIL_WEIGHT = tl.constexpr(2.0**30)
 _TIE = tl.constexpr(1 << 16)  # a chunk's tally: tokens above the cut, plus this for each one on it
 
 
+class Summary(NamedTuple):
+    peaks: tl.tensor  # of each chunk
+    masses: tl.tensor
+    peak: tl.tensor  # of the row
+    total: tl.tensor
+    scale: tl.tensor
+
+
 @triton.jit
-def _bound(summary: tl.tuple, floor: tl.tensor, request: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def _bound(summary: Summary, floor: tl.tensor, request: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """A logit that no survivor is below, from the chunks' peaks and masses alone."""
-    peaks, masses, high, total, scale = summary
+    peaks, scale, high = summary.peaks, summary.scale, summary.peak
     top_k = tl.load(request + TOP_K).to(tl.float32)
     # Each chunk that reaches a level has at least its peak above it, and at most WIDTH - 1 tokens below it.
-    budget = tl.where(top_k > 0, top_k, real_field(request, TOP_P) * total)
+    budget = tl.where(top_k > 0, top_k, real_field(request, TOP_P) * summary.total)
     at_least = tl.where(top_k > 0, 1.0, mass_of(peaks, high, scale))
-    whole = tl.where(top_k > 0, 0.0, masses)
+    whole = tl.where(top_k > 0, 0.0, summary.masses)
     peak, bound = high, floor
     low = tl.min(tl.where(peaks >= floor, peaks, peak), 0)
     for _ in range(_BOUND_STEPS):
@@ -51,7 +61,7 @@ def _bound(summary: tl.tuple, floor: tl.tensor, request: tl.tensor, WIDTH: tl.co
 
 @triton.jit
 def _cut(
-    row: tl.tuple,
+    row: Row,
     level: tl.tensor,
     total: tl.tensor,
     request: tl.tensor,
@@ -67,7 +77,7 @@ def _cut(
     if top_p < 1:
         if (top_k > 0) | (real_field(request, MIN_P) > 0):
             total = mass_within(row, level, ties, VOCAB, WIDTH, TILE)
-        p_level, p_ties = find_cut(row, level, top_p * total, row[4], VOCAB, WIDTH, TILE)
+        p_level, p_ties = find_cut(row, level, top_p * total, row.scale, VOCAB, WIDTH, TILE)
         ties = tl.where(p_level == level, tl.minimum(ties, p_ties), p_ties)
         level = p_level
     return level, ties
@@ -75,7 +85,7 @@ def _cut(
 
 @triton.jit
 def _survivors(
-    row: tl.tuple,
+    row: Row,
     level: tl.tensor,
     ties: tl.tensor,
     listed: tl.tensor,
@@ -86,8 +96,8 @@ def _survivors(
     TILE: tl.constexpr,
 ) -> tl.tuple:
     """Each chunk's surviving tokens and mass, and the id of the last tie kept."""
-    logits, _, length, peak, scale = row
-    for first in range(0, length, TILE):
+    peak, scale = row.peak, row.scale
+    for first in range(0, row.length, TILE):
         chunks, exists, x = load_tile(row, first, VOCAB, WIDTH, TILE)
         above = tl.where(x > level, mass_of(x, peak, scale), 0.0)
         tl.store(chunk_masses + chunks, tl.sum(above, 1), mask=exists)
@@ -101,7 +111,7 @@ def _survivors(
     masses = tl.load(chunk_masses + every, mask=listed, other=0.0) + kept_ties * mass_of(level, peak, scale)
 
     last = tl.max(tl.where(kept_ties > 0, every * _TIE + kept_ties, 0), 0) + tl.zeros((1,), tl.int32)
-    on_level = load_chunks(logits, last // _TIE, last > 0, VOCAB, WIDTH) == level
+    on_level = load_chunks(row.logits, last // _TIE, last > 0, VOCAB, WIDTH) == level
     before = tl.sum((tl.cumsum(on_level.to(tl.int32), 1) < (last % _TIE)[:, None]).to(tl.int32), 1)
     return tallies % _TIE + kept_ties, masses, tl.max(last // _TIE * WIDTH + before, 0)
 
@@ -168,11 +178,11 @@ def nucleus_kernel(
         total = tl.sum(masses, 0)
         # Top-p takes its share of all that min-p leaves, so without top-k none of that may go unlisted.
         if (tl.load(request + TOP_K) > 0) | (has_cut & (min_p == 0)):
-            level = _bound((peaks, masses, peak, total, scale), level, request, WIDTH)
+            level = _bound(Summary(peaks, masses, peak, total, scale), level, request, WIDTH)
         listed = peaks >= level
         places = tl.cumsum(listed.to(tl.int32), 0)
         tl.store(shortlist + places - 1, every, mask=listed)
-        row = (logits, shortlist, tl.max(places, 0), peak, scale)
+        row = Row(logits, shortlist, tl.max(places, 0), peak, scale)
         tl.debug_barrier()
         level, ties = _cut(row, level, total, request, VOCAB, WIDTH, TILE)
         counts, masses, last_tie = _survivors(

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from dipmark_vllm.draw.kernels.fields import ADMISSION, TEMPERATURE, real_field, row_request
-from dipmark_vllm.draw.kernels.history import find_texture_keys
+from dipmark_vllm.draw.kernels.history import Batch, Slot, find_texture_keys
 
 NO_LOGIT = tl.constexpr(float("-inf"))
 _HIGHEST = tl.constexpr(3.4028234663852886e38)
@@ -65,11 +65,15 @@ def summary_kernel(
     # The history mostly waits for host memory, so it rides along as one more program of the row.
     if tl.program_id(1) == 0:
         if tl.load(draft_depths + row) == 0:
-            slot, batch = tl.load(slots + row), (positions, input_ids, draft_depths, row_count)
-            own = (token_ids + slot * max_length, histories + slot * 2 * max_length, cursors + slot * 2)
-            find_texture_keys(
-                request, row, batch, own[0], own[1], own[2], max_length, texture_keys, ROWS_PER_REQUEST
+            number = tl.load(slots + row)
+            slot = Slot(
+                token_ids + number * max_length,
+                histories + number * 2 * max_length,
+                cursors + number * 2,
+                max_length,
             )
+            batch = Batch(positions, input_ids, draft_depths, row_count)
+            find_texture_keys(request, row, batch, slot, texture_keys, ROWS_PER_REQUEST)
         return
     chunks = (tl.program_id(1) - 1) * TILE + tl.arange(0, TILE)
     exists = chunks < CHUNKS

@@ -1,0 +1,1 @@
+"""The audit log: what became of each reply, and sums of it."""

@@ -1,0 +1,111 @@
+"""The one door to the engine: every route's request is decided here, and its reply is recorded."""
+
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+from vllm import RequestOutput, SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import RequestOutputKind
+
+from dipmark_vllm.keys.keyring import Keyring
+from dipmark_vllm.plugin import policy
+from dipmark_vllm.plugin.decision import Decision, Outcome, Refusal, stamp, stamped
+from dipmark_vllm.plugin.front.calls import Call, current_call
+from dipmark_vllm.plugin.front.recorder import Entry, Recorder
+from dipmark_vllm.plugin.limits import check_sampler_limits
+
+Outputs = AsyncGenerator[RequestOutput, None]
+
+UNKNOWN_SENDER = Refusal("unknown_tenant", "The API key is missing or wrong, or the tenant is unknown.", 401)
+
+
+class Gate:
+    """Stands in for the engine client's `generate` and `add_request`. Outputs pass through unchanged."""
+
+    def __init__(self, engine_client: Any, keyring: Callable[[], Keyring], recorder: Recorder) -> None:
+        self._generate = engine_client.generate
+        self._add_request = engine_client.add_request
+        self._model = engine_client.vllm_config.model_config.served_model_name
+        self._keyring = keyring
+        self._recorder = recorder
+        engine_client.generate, engine_client.add_request = self.generate, self.add_request
+
+    def generate(
+        self, prompt: Any, sampling_params: SamplingParams, request_id: str, **options: Any
+    ) -> Outputs:
+        """Not a coroutine, so that the decision is made before a handler can start its response."""
+        call = current_call.get() or Call(self._keyring(), "")
+        lora = options.get("lora_request")
+        model = lora.lora_name if lora else self._model
+        try:
+            decision = self._decide(sampling_params, call)
+        except Refusal as refusal:
+            call.refuse(refusal)
+            self.record_refusal(call, refusal, request_id)
+            raise VLLMValidationError(str(refusal)) from None
+        call.decisions.append(decision)
+        own_params = copy(sampling_params)
+        stamp(own_params, decision)
+        outputs = self._generate(prompt, own_params, request_id, **options)
+        is_delta = sampling_params.output_kind == RequestOutputKind.DELTA
+        return self._recorded(
+            outputs, Entry(request_id, call.tenant, model, decision, call.keyring), is_delta
+        )
+
+    async def add_request(self, request_id: str, *arguments: Any, **options: Any) -> Any:
+        """vLLM's own validation happens in here, and a stream's headers wait for it."""
+        call = current_call.get()
+        if call is None or not call.decisions:  # it is not ours, or it pools and does not generate
+            return await self._add_request(request_id, *arguments, **options)
+        try:
+            return await self._add_request(request_id, *arguments, **options)
+        except (VLLMValidationError, ValueError) as error:
+            call.refuse(Refusal("invalid", str(error)))
+            self.record_refusal(call, Refusal("invalid", ""), request_id)
+            raise
+        finally:
+            call.settled.set()
+
+    def record_refusal(self, call: Call, refusal: Refusal, request_id: str | None = None) -> None:
+        entry = Entry(
+            request_id, call.tenant, self._model, Decision(Outcome.REFUSED, refusal.reason), call.keyring
+        )
+        self._recorder.count(entry)
+        self._recorder.finish(entry)
+
+    def _decide(self, params: SamplingParams, call: Call) -> Decision:
+        own = stamped(params)
+        if own is not None and own.is_final:  # the detector's, on this server's own model
+            return own
+        if not call.is_known:
+            raise Refusal(UNKNOWN_SENDER.reason, str(UNKNOWN_SENDER), UNKNOWN_SENDER.status)
+        if name := call.misplaced_argument():
+            raise Refusal(
+                "misplaced_argument",
+                f'{name:.40} has no effect at the top of the request. Name a key as "vllm_xargs": '
+                f'{{"{policy.KEY_ARGUMENT}": ID}}, and turn the mark on or off with "watermarking".',
+            )
+        check_sampler_limits(params)
+        decision = policy.decide(params, call.keyring, policy.Caller(call.tenant, call.continues_a_reply))
+        return replace(decision, is_final=True)
+
+    async def _recorded(self, outputs: Outputs, entry: Entry, is_delta: bool) -> Outputs:
+        replies: dict[int, list[int]] = defaultdict(list)
+        try:
+            async with aclosing(outputs):
+                async for output in outputs:
+                    if not replies:
+                        self._recorder.count(entry)
+                    for choice in output.outputs:
+                        if is_delta:
+                            replies[choice.index] += choice.token_ids
+                        else:
+                            replies[choice.index] = choice.token_ids
+                    yield output
+        finally:
+            if replies:
+                self._recorder.finish(entry, replies)

@@ -1,0 +1,189 @@
+"""The middleware that tells who is asking, and puts a receipt on every response that generates.
+
+vLLM sends a stream's headers before it has looked at the request. So they are held back until the engine
+has accepted it, which takes no longer than validation does.
+"""
+
+import asyncio
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.routing import get_route_path
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from dipmark_vllm.keys.keyring import Keyring
+from dipmark_vllm.plugin.decision import Outcome, Refusal
+from dipmark_vllm.plugin.front.calls import Call, current_call
+from dipmark_vllm.plugin.front.gate import UNKNOWN_SENDER
+from dipmark_vllm.plugin.front.tenants import Tenants
+
+# vLLM's own API key guards the first four. The gate also stops a stranger on any route that is not here.
+_GUARDED = ("/v1", "/v2", "/inference", "/cohere", "/invocations", "/generative_scoring")
+_GENERATING = (
+    "/completions",
+    "/completions/batch",
+    "/responses",
+    "/messages",
+    "/generate",
+    "/chat",
+    "/invocations",
+)
+_RECEIPT_HEADERS = "X-Dipmark-Outcome, X-Dipmark-Reason, X-Dipmark-Key, X-Dipmark-Raised"
+_BACKGROUND_SECONDS = 10  # that a background response waits for its request to be looked at
+_ERROR_TYPES = {400: "invalid_request_error", 401: "authentication_error"}
+
+
+class Receipts:
+    def __init__(
+        self,
+        app: ASGIApp,
+        keyring: Callable[[], Keyring],
+        record_refusal: Callable[[Call, Refusal], None],
+        operator_keys: Sequence[str],
+    ) -> None:
+        self._app = app
+        self._keyring = keyring
+        self._record_refusal = record_refusal
+        self._operator_keys = operator_keys
+        self._tenants = Tenants(keyring().config, operator_keys)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or scope.get("method") == "OPTIONS":
+            return await self._app(scope, receive, send)
+        call = Call(self._keyring(), get_route_path(scope))
+        if call.keyring.config.tenants:
+            self._identify(call, scope)
+        current_call.set(call)  # each request has its own task, and so its own context
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        generates = scope["method"] == "POST" and call.path.endswith(_GENERATING)
+        response = _Response(call, send, generates)
+        if not call.is_known and call.path.startswith(_GUARDED):
+            call.refuse(UNKNOWN_SENDER)
+            if generates:
+                self._record_refusal(call, UNKNOWN_SENDER)
+            return await response.release()
+
+        async def keep_body() -> Message:
+            message = await receive()
+            call.body.append(message.get("body", b""))
+            return message
+
+        is_upload = Headers(scope=scope).get("Content-Type", "").startswith("multipart/")
+        try:
+            await self._app(scope, receive if is_upload else keep_body, response.send)
+        except Exception:
+            # A handler may let the refusal escape from inside its stream.
+            if call.refusal is None or response.is_passing:
+                raise
+            await response.release()
+        finally:
+            response.stop_waiting()
+
+    def _identify(self, call: Call, scope: Scope) -> None:
+        if self._tenants.config is not call.keyring.config:
+            self._tenants = Tenants(call.keyring.config, self._operator_keys)
+        call.is_known, call.tenant = self._tenants.identify(Headers(scope=scope))
+        if call.is_known and self._operator_keys:  # vLLM's own check comes next, and knows only its own keys
+            MutableHeaders(scope=scope)["Authorization"] = f"Bearer {self._operator_keys[0]}"
+
+
+class _Response:
+    """Holds a response's first messages until its receipt is known."""
+
+    def __init__(self, call: Call, send: Send, generates: bool) -> None:
+        self._call = call
+        self._send = send
+        self._generates = generates
+        self._held: list[Message] = []
+        self._releasing = asyncio.Lock()
+        self._waiter: asyncio.Task[None] | None = None
+        self.is_passing = False
+        self._has_started = False
+
+    async def send(self, message: Message) -> None:
+        if self.is_passing:
+            return await self._send(message)
+        self._held.append(message)
+        is_last = message["type"] == "http.response.body" and not message.get("more_body")
+        may_yet_generate = self._generates and not self._call.settled.is_set()
+        if not may_yet_generate:
+            await self.release()
+        elif is_last:
+            await self._wait_for_background_work()
+            await self.release()
+        elif self._waiter is None:
+            self._waiter = asyncio.create_task(self._release_when_settled())
+
+    def stop_waiting(self) -> None:
+        if self._waiter is not None:
+            self._waiter.cancel()
+
+    async def _send_refusal(self, headers: list[tuple[bytes, bytes]]) -> None:
+        refusal = self._call.refusal
+        assert refusal is not None
+        self._has_started = True
+        # Both OpenAI's clients and Anthropic's read this form.
+        error = {
+            "message": str(refusal),
+            "type": _ERROR_TYPES.get(refusal.status, "api_error"),
+            "code": refusal.status,
+        }
+        body = json.dumps({"type": "error", "error": {**error, "param": None}}).encode()
+        start = {"type": "http.response.start", "status": refusal.status, "headers": headers}
+        MutableHeaders(scope=start).update(
+            {"Content-Type": "application/json", "Content-Length": str(len(body))}
+        )
+        self._add_receipt(start)
+        await self._send(start)
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def _wait_for_background_work(self) -> None:
+        """A background response is answered first, and generated afterwards."""
+        if self._held[0]["status"] == 200 and self._call.is_background():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._call.settled.wait(), _BACKGROUND_SECONDS)
+
+    async def _release_when_settled(self) -> None:
+        await self._call.settled.wait()
+        await self.release()
+
+    async def release(self) -> None:
+        async with self._releasing:
+            if self._call.refusal is not None and not self.is_passing:
+                if not self._has_started:
+                    await self._send_refusal(list(self._held[0]["headers"]) if self._held else [])
+                self._held.clear()
+                return
+            if not self._has_started:
+                self._has_started = True
+                self._add_receipt(self._held[0])
+            while self._held:
+                await self._send(self._held.pop(0))
+            self.is_passing = True
+
+    def _add_receipt(self, start: Message) -> None:
+        receipt = self._receipt(start["status"])
+        if receipt:
+            headers = MutableHeaders(scope=start)
+            headers.update(receipt)
+            headers.append("Access-Control-Expose-Headers", _RECEIPT_HEADERS)
+
+    def _receipt(self, status: int) -> dict[str, str]:
+        """A response that holds several replies lists each distinct value."""
+        decisions, refusal = self._call.decisions, self._call.refusal
+        if refusal is not None or (status >= 400 and (self._generates or decisions)):
+            reason = "error" if refusal is None else refusal.reason
+            return {"X-Dipmark-Outcome": Outcome.REFUSED, "X-Dipmark-Reason": reason}
+        values: dict[str, list[str]] = {
+            "X-Dipmark-Outcome": [decision.outcome for decision in decisions],
+            "X-Dipmark-Reason": [decision.reason for decision in decisions],
+            "X-Dipmark-Key": [decision.key_id for decision in decisions if decision.key_id],
+            "X-Dipmark-Raised": [
+                f"{name}={value:g}" for each in decisions for name, value in each.raised.items()
+            ],
+        }
+        return {name: ", ".join(dict.fromkeys(listed)) for name, listed in values.items() if listed}
