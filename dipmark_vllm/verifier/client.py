@@ -1,77 +1,98 @@
 """A verifier, used as a `Detector` would be, by someone who does not hold the secret."""
 
 import json
-import os
-from collections.abc import Iterable, Iterator
-from ipaddress import ip_address
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-import httpx
 from pydantic import TypeAdapter
 
-from dipmark_vllm.detect.batch import Text, batched
+from dipmark_vllm.connection import VERIFIER_KEY_VARIABLE, Connection, ServerError
 from dipmark_vllm.detect.result import Detail, Detection
+from dipmark_vllm.detect.texts import Document, Pool, batched
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.models import Prompt
+from dipmark_vllm.verifier import paths
 
-API_KEY_VARIABLE = "DIPMARK_API_KEY"  # a flag would show in the process list
-DETECT_PATH = "/v1/watermark/detect"
-
-
-def api_key() -> str | None:
-    key = os.environ.get(API_KEY_VARIABLE, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise DipmarkError(f"{API_KEY_VARIABLE} holds a character that an HTTP header cannot carry.")
-    return key or None
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ip_address(host).is_loopback
-    except ValueError:
-        return False
+_BATCH_LENGTH = 1 << 17  # a verifier with a model must answer a batch within the timeout
+_PATIENCE_SECONDS = 120  # in all, for a verifier that says to try again
 
 
 class RemoteDetector:
-    def __init__(self, url: str) -> None:
-        self._url = url.strip().rstrip("/").removesuffix(DETECT_PATH).removesuffix("/v1") + DETECT_PATH
-        self._url = self._url if "://" in self._url else f"http://{self._url}"
+    def __init__(self, url: str, key_ids: Sequence[str] = ()) -> None:
+        self._server = Connection(url, VERIFIER_KEY_VARIABLE)
+        self._key_ids = list(key_ids)
         self._result = TypeAdapter(Detection)
 
-    def detect_many(
-        self, texts: Iterable[Text | DipmarkError], detail: Detail | None = None
-    ) -> Iterator[Detection]:
-        headers = {"Content-Type": "application/json"}
-        if key := api_key():
-            headers["Authorization"] = f"Bearer {key}"
-        with httpx.Client(headers=headers, timeout=httpx.Timeout(600, connect=10)) as http:
-            for group in batched(texts):
-                results = iter(
-                    self._ask(http, [text for text in group if not isinstance(text, DipmarkError)], detail)
-                )
-                for text in group:
-                    yield Detection.failure(text) if isinstance(text, DipmarkError) else next(results)
+    def key_ids(self) -> list[str]:
+        return self._key_ids or self._server.request(paths.KEYS).get("keys", [])
 
-    def _ask(self, http: httpx.Client, texts: list[Text], detail: Detail | None) -> list[Detection]:
-        body = json.dumps({"texts": texts, "detail": detail}, ensure_ascii=False).encode(
-            errors="surrogatepass"
+    def detect_many(
+        self, texts: Iterable[Document | Pool | DipmarkError], detail: Detail | None = None
+    ) -> Iterator[Detection]:
+        for group in batched(texts, limit=_BATCH_LENGTH):
+            results = iter(self._ask([text for text in group if not isinstance(text, DipmarkError)], detail))
+            for text in group:
+                yield (
+                    Detection.failure(text)
+                    if isinstance(text, DipmarkError)
+                    else _warned(next(results), text)
+                )
+
+    def _ask(self, texts: list[Document | Pool], detail: Detail | None) -> list[Detection]:
+        query = {"texts": list(map(_item, texts)), "detail": detail} | (
+            {"keys": self._key_ids} if self._key_ids else {}
         )
         try:
-            response = http.post(self._url, content=body)
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise DipmarkError(f"Cannot reach the verifier at {self._url}: {error}") from None
-        if response.status_code == 413:  # the fault of one text, which must not take the others with it
+            answer = self._post(json.dumps(query, ensure_ascii=False).encode(errors="surrogatepass"))
+        except ServerError as error:
+            if error.status != 413:
+                raise
+            # It may be the fault of one text, which must not take the others with it.
             if len(texts) <= 1:
                 return [Detection.failure("the text is larger than the verifier accepts") for _ in texts]
             half = len(texts) // 2
-            return self._ask(http, texts[:half], detail) + self._ask(http, texts[half:], detail)
-        if not response.is_success:
-            hint = f" Set {API_KEY_VARIABLE}." * (response.status_code == 401)
-            raise DipmarkError(f"{self._url} answered {response.status_code}: {response.text[:300]!r}.{hint}")
+            return self._ask(texts[:half], detail) + self._ask(texts[half:], detail)
         try:
-            return [
-                Detection.failure(fields["error"])
-                if "error" in fields
-                else self._result.validate_python(fields)
-                for fields, _ in zip(response.json()["results"], texts, strict=True)
-            ]
+            return [self._parsed(fields) for fields, _ in zip(answer["results"], texts, strict=True)]
         except (ValueError, KeyError, TypeError):
-            raise DipmarkError(f"{self._url} did not answer as a verifier does.") from None
+            raise DipmarkError(f"{self._server.url} did not answer as a verifier does.") from None
+
+    def _post(self, body: bytes) -> dict[str, Any]:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return self._server.request(
+                    paths.DETECT, content=body, headers={"Content-Type": "application/json"}
+                )
+            except ServerError as error:
+                if error.retry_after is None or time.monotonic() + error.retry_after > deadline:
+                    raise
+                time.sleep(max(error.retry_after, 1))
+
+    def _parsed(self, fields: dict[str, Any]) -> Detection:
+        return (
+            Detection.failure(fields["error"]) if "error" in fields else self._result.validate_python(fields)
+        )
+
+
+def _item(text: Any) -> Any:
+    if isinstance(text, Pool):
+        return {"pool": list(map(_item, text.members))}
+    if not text.prompt and not text.formatting:
+        return text.content
+    prompt = text.prompt if isinstance(text.prompt, Prompt) else Prompt(text.prompt or "")
+    return {
+        "text": text.content,
+        "prompt": prompt.user,
+        "system": prompt.system,
+        "formatting": text.formatting,
+    }
+
+
+def _warned(result: Detection, text: Document | Pool) -> Detection:
+    """The files were read here, so the verifier does not know what of them was left out."""
+    members = text.members if isinstance(text, Pool) else [text]
+    own = [warning for member in members if isinstance(member, Document) for warning in member.warnings]
+    result.warnings = list(dict.fromkeys(own + result.warnings))
+    return result

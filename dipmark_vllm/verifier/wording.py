@@ -2,55 +2,156 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
+from dipmark_vllm.detect.readings import DISGUISE_WARNING
 from dipmark_vllm.detect.result import Detection
+from dipmark_vllm.display import counted
 
-HEADLINES = {
-    "watermarked": "Watermark found",
-    "not_detected": "No watermark found",
-    "too_short": "Too short to tell",
-    "error": "Could not be checked",
-}
-MEANING = (
+MARK_MEANS = (
     "A mark shows that some of the wording came from a model that used this key. It is grounds for a "
-    "conversation, not proof of misconduct, and it does not make the text false.",
+    "conversation, not proof of misconduct, and it does not make the text false."
+)
+NO_MARK_MEANS = (
     "No mark does not show that a person wrote the text: it may be short, edited, predictable, or from "
-    "another model.",
+    "another model."
+)
+MODEL_HINT = (
+    "These verdicts are by count. A language model finds the mark in less than half as much text: "
+    "see --with-model."
 )
 
-
-def probability(log10_p: float) -> str:
-    """Two digits, also where a float would underflow."""
-    if log10_p > -300:
-        return f"{10**log10_p:.2g}"
-    return f"{10 ** (log10_p % 1):.2g}e{math.floor(log10_p)}"
+_WHOLE_TEXT = 0.85  # the share of a text from which its passages count as all of it
+_BORDERLINE = 30  # times the threshold, up to which an undetected text is called borderline
+_RAREST_LOG10 = -12
+_LARGE_NUMBERS = ((10**9, "billion"), (10**6, "million"))
 
 
-def findings(result: Detection) -> list[str]:
-    """Sentences that back the headline."""
-    if result.error is not None:
-        return [f"{result.error[:1].upper()}{result.error[1:]}."]
-    lines = [
-        f"p = {probability(result.log10_p)}, against a threshold of {result.threshold:g}.",
-        f"{result.green:,} of {result.trials:,} outcomes are green, in {result.scored_tokens:,} tokens.",
-    ]
+def marked_share(result: Detection, length: int) -> float:
+    return sum(passage.end - passage.start for passage in result.passages) / max(length, 1)
+
+
+def is_partly_marked(result: Detection, length: int) -> bool:
+    return result.verdict == "watermarked" and marked_share(result, length) < _WHOLE_TEXT
+
+
+def is_partly_unread(warnings: list[str]) -> bool:
+    return any(warning != DISGUISE_WARNING for warning in warnings)
+
+
+def headline(result: Detection, length: int) -> str:
+    if result.verdict == "error":
+        return "Could not be checked"
     if result.verdict == "watermarked":
-        lines.append(f"The mark is that of key {result.key_id}{', which is retired' * result.key_retired}.")
-    if edits := result.certified_edits:
-        lines.append(f"The verdict provably survives any {edits:,} token edit{'s' * (edits > 1)}.")
+        return (
+            "Watermark found in part of this text" if is_partly_marked(result, length) else "Watermark found"
+        )
+    if is_partly_unread(result.warnings):
+        return "No watermark found, but not all was read"
+    return "Too short to tell" if result.verdict == "too_short" else "No watermark found"
+
+
+def findings(result: Detection, length: int) -> Iterator[str]:
+    """How sure the verdict is, and what it is about."""
+    if result.error is not None:
+        yield f"{result.error[:1].upper()}{result.error[1:]}."
+    elif result.verdict == "watermarked":
+        yield f"Among texts written without the key, {_how_few(result.log10_p)} would score this high."
+        if is_partly_marked(result, length):
+            share = marked_share(result, length)
+            passages = counted(len(result.passages), "passage")
+            yield f"The mark is in {passages}, about {max(share, 0.01):.0%} of the text. The rest shows none."
+        if result.key_retired:
+            yield (
+                f"The mark is that of key {result.key_id}, which is retired. If its secret leaked, it "
+                "may be forged."
+            )
+        else:
+            yield f"The mark is that of key {result.key_id}."
+    elif result.verdict == "too_short":
+        words = 100 if result.model else 200
+        yield f"There is too little text to judge. A mark usually takes about {words} words to show, or more."
+    elif result.p_value <= _BORDERLINE * result.threshold:
+        yield (
+            f"The result is borderline, and chance cannot be ruled out: {_how_few(result.log10_p)} unmarked "
+            "texts would score this high, which is not rare enough for a verdict. More text may settle it."
+        )
+    else:
+        yield "The text scores as ordinary unmarked writing can."
+
+
+def figures(result: Detection, length: int) -> Iterator[str]:
+    """The numbers behind the verdict."""
+    side = "at or below" if result.verdict == "watermarked" else "above"
+    yield (
+        f"p = {_probability(result.log10_p, result.threshold)}, which is {side} the threshold of "
+        f"{result.threshold:g}."
+    )
+    if result.method == "model":
+        yield f"The model {result.model} weighed {counted(result.scored_tokens, 'token')}."
+    elif result.trials:
+        outcomes = f"{result.green:,} of {result.trials:,} outcomes"
+        yield f"Over all {counted(result.scored_tokens, 'scored token')}, {outcomes} are green."
+        if is_partly_marked(result, length):
+            yield "That share is diluted by the unmarked parts. The verdict rests on the marked passages."
+    if result.count_only_keys:
+        yield (
+            "The model does not fit these keys, which were tried by count: "
+            f"{', '.join(result.count_only_keys)}."
+        )
+    if result.certified_edits:
+        yield f"The verdict provably survives any {counted(result.certified_edits, 'token edit')}."
     if result.repaired:
-        lines.append("Wrapping, spacing or smart quotes were undone first; the p-value allows for that.")
+        yield "Layout, typography or lost formatting was undone first. The p-value allows for that."
     if paper := result.paper:
-        bound, corrected = probability(paper.log10_kl_bound), probability(paper.best_gamma_log10_p)
-        lines.append(f"The paper's score Φ is {paper.phi:.3f}, with a KL bound of {bound}.")
-        lines.append(f"Its best separator is γ = {paper.best_gamma}, with a corrected p = {corrected}.")
-    return lines
+        yield (
+            f"The paper's score Φ is {paper.phi:.3f}, with a KL bound of "
+            f"{_probability(paper.log10_kl_bound)}."
+        )
+        corrected = _probability(paper.best_gamma_log10_p)
+        yield f"Its best separator is γ = {paper.best_gamma}, with a corrected p = {corrected}."
 
 
-def summary(verdicts: Counter[str], threshold: float) -> str:
+def caveat(result: Detection) -> str:
+    return MARK_MEANS if result.verdict == "watermarked" else NO_MARK_MEANS
+
+
+def tally(verdicts: Counter[str], with_warnings: int) -> str:
     checked = verdicts.total() - verdicts["error"]
     return (
         f"{checked:,} checked: {verdicts['watermarked']:,} watermarked, {verdicts['not_detected']:,} not "
-        f"detected, {verdicts['too_short']:,} too short. Errors: {verdicts['error']:,}.\n"
-        f"Chance alone would give up to {checked * threshold:,.3g} alarms, on average, in this many texts."
+        f"detected, {verdicts['too_short']:,} too short. Errors: {verdicts['error']:,}. With warnings: "
+        f"{with_warnings:,}."
     )
+
+
+def chance_alarms(checked: int, threshold: float) -> str:
+    expected = checked * threshold
+    sentence = f"Chance alone would give up to {expected:,.3g} alarms, on average, in this many texts."
+    if 0 < expected < 0.5:
+        sentence += f" That is one false alarm in {_rounded_down(1 / expected)} such batches."
+    return sentence
+
+
+def _how_few(log10_p: float) -> str:
+    if log10_p < _RAREST_LOG10:
+        return "fewer than 1 in a trillion"
+    return f"about 1 in {_rounded_down(10**-log10_p)}"
+
+
+def _rounded_down(number: float) -> str:
+    """To two digits, so that a result just short of the threshold never reads as reaching it."""
+    unit = 10 ** max(math.floor(math.log10(number)) - 1, 0)
+    rounded = int(number * (1 + 1e-12) // unit) * unit
+    for size, name in _LARGE_NUMBERS:
+        if rounded >= size:
+            return f"{rounded / size:g} {name}"
+    return f"{rounded:,}"
+
+
+def _probability(log10_p: float, unlike: float | None = None) -> str:
+    """Two digits, or as many as tell it from `unlike`. It works where a float would underflow."""
+    if log10_p <= -300:
+        return f"{10 ** (log10_p % 1):.2g}e{math.floor(log10_p)}"
+    forms = [f"{10**log10_p:.{digits}g}" for digits in range(2, 8)]
+    return next((form for form in forms if float(form) != unlike), forms[0])

@@ -1,0 +1,7 @@
+"""The verifier's routes, for its server and its clients."""
+
+DETECT = "/v1/watermark/detect"
+KEYS = "/v1/watermark/keys"
+REPORT = "/v1/watermark/report"  # this and the next serve the page only
+SUMMARY = "/v1/watermark/summary"
+PUBLIC_KEYS = "/.well-known/jwks.json"

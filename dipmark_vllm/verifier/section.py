@@ -1,0 +1,135 @@
+"""One text and its result, as the report, the page and the terminal show them."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from dipmark_vllm.detect.result import Detection, Passage
+from dipmark_vllm.detect.texts import MEMBER_GAP, Pool, content_of
+from dipmark_vllm.reading.record import Record
+from dipmark_vllm.verifier.summary import Row
+
+_LONGEST_WORD = 24  # characters; text without spaces keeps the edges that were found
+_WORD_END = re.compile(rf"\S{{0,{_LONGEST_WORD}}}(?!\S)")
+_CHANCE_Z = 2
+
+
+class Run(NamedTuple):
+    """A stretch of text that is shown in one way."""
+
+    text: str
+    passage: int | None  # the number of the passage that it lies in
+    opens_passage: bool
+    green_share: float | None
+
+
+def now() -> str:
+    return f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+@dataclass(frozen=True)
+class Section:
+    record: Record
+    result: Detection
+    key_ids: Sequence[str] = ()
+    checked_at: str = ""
+    anchor: str = ""
+    signed: str | None = None
+    is_pasted: bool = False
+
+    @cached_property
+    def text(self) -> str | None:
+        """None for token ids, and for what could not be read."""
+        content = content_of(self.record.text)
+        return content if isinstance(content, str) and self.result.error is None else None
+
+    @property
+    def length(self) -> int:
+        """In the unit of the result's offsets."""
+        given = self.record.text
+        if isinstance(given, Pool):
+            return len(given) + len(MEMBER_GAP) * (len(given.members) - 1)
+        return 0 if isinstance(given, Exception) else len(given)
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256((self.text or "").encode(errors="surrogatepass")).hexdigest()
+
+    @cached_property
+    def row(self) -> Row:
+        return Row.of(str(self.record), self.length, self.result, self.checked_at, self.anchor)
+
+    @cached_property
+    def passages(self) -> list[Passage]:
+        """The result's, widened to whole words."""
+        if self.text is None:
+            return self.result.passages
+        widened: list[Passage] = []
+        for passage in self.result.passages:
+            start = max(self._word_start(passage.start), widened[-1].end if widened else 0)
+            widened.append(Passage(start, max(self._word_end(passage.end), start)))
+        return widened
+
+    def excerpt(self, passage: Passage | None = None, limit: int = 280) -> str:
+        """A passage, or the whole text, with its middle left out where it is long."""
+        assert self.text is not None
+        start, end = (passage.start, passage.end) if passage else (0, len(self.text))
+        if end - start <= limit:
+            return " ".join(self.text[start:end].split())
+        opening = self.text[start : self._word_end(start + limit * 2 // 3)]
+        closing = self.text[self._word_start(end - limit // 3) : end]
+        return " ".join([*opening.split(), "…", *closing.split()])
+
+    def runs(self) -> Iterator[Run]:
+        assert self.text is not None
+        numbered = list(enumerate(self.passages, 1))
+        passage_from: dict[int, int | None] = {passage.end: None for _, passage in numbered}
+        passage_from.update({passage.start: number for number, passage in numbered})
+        tokens = self.result.tokens or []
+        share_from: dict[int, float | None] = {end: None for _, end, _ in tokens}
+        share_from.update({start: share for start, _, share in tokens})
+
+        cuts = sorted({0, *passage_from, *share_from})
+        passage, share = None, None
+        for start, end in zip(cuts, [*cuts[1:], None], strict=True):
+            passage = passage_from.get(start, passage)
+            share = share_from.get(start, share)
+            if text := self.text[start:end]:
+                yield Run(text, passage, passage is not None and start in passage_from, share)
+
+    def chart(self) -> dict[str, Any]:
+        """The curve, in percent of its SVG's width and height."""
+        curve = self.result.curve or []
+        low = min(-3.0, *(z for _, z in curve))
+        high = max(4.5, *(z + 0.5 for _, z in curve))
+
+        def x(offset: float) -> float:
+            return round(100 * offset / self.length, 2)
+
+        def y(z: float) -> float:
+            return round(100 * (high - z) / (high - low), 2)
+
+        return {
+            "points": " ".join(f"{x(offset)},{y(z)}" for offset, z in curve),
+            "passages": [(x(passage.start), x(passage.end - passage.start)) for passage in self.passages],
+            "chance_top": y(_CHANCE_Z),
+            "chance_height": round(y(-_CHANCE_Z) - y(_CHANCE_Z), 2),
+        }
+
+    def _word_start(self, offset: int) -> int:
+        assert self.text is not None
+        if self.text[offset : offset + 1].isspace():  # a token begins with the space before its word
+            return offset + 1
+        backwards = self.text[max(offset - _LONGEST_WORD - 1, 0) : offset][::-1]
+        rest = _WORD_END.match(backwards)
+        return offset - rest.end() if rest else offset
+
+    def _word_end(self, offset: int) -> int:
+        assert self.text is not None
+        is_inside_a_word = not self.text[offset - 1 : offset].isspace()
+        rest = _WORD_END.match(self.text, offset) if is_inside_a_word else None
+        return rest.end() if rest else offset
