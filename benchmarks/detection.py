@@ -20,9 +20,9 @@ from tempfile import TemporaryDirectory
 import httpx
 import typer
 
-from benchmarks.detection_texts import corpus, marked_ids, word_tokens
 from dipmark_vllm.detect import Detector
 from dipmark_vllm.keys.edits import create_config
+from tests.texts import corpus, marked_ids, word_tokens
 
 COMMAND = (sys.executable, "-m", "dipmark_vllm")
 _TRANSFORMERS_TEXTS = 10  # it draws a permutation of the vocabulary a token, so a sample is timed

@@ -3,59 +3,13 @@
 python -m benchmarks.detection_quality
 """
 
-import math
-from dataclasses import replace
-
-import numpy as np
 import typer
-from tokenizers import Tokenizer
 
-from benchmarks.detection_texts import CORPORA, corpus, marked_ids, word_tokens
-from dipmark_vllm.detect.calibration import Calibration, calibrate, split
-from dipmark_vllm.detect.detector import Detector, DetectorKey
+from dipmark_vllm.detect.comparisons import DetectorKey
 from dipmark_vllm.keys.tokenizers import load_tokenizer
-from dipmark_vllm.scheme import Watermark, keyed_values, log_binomial_tail, texture_keys
-
-TOKENIZERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "FacebookAI/xlm-roberta-base")
-HUMAN_TOKENS = 5000
-
-
-def passage_trials(
-    key: DetectorKey, human: str, free: float, trials: int, log10_p: float = -10
-) -> tuple[float, float]:
-    """The share of passages found in human text, and their median overlap (intersection over union).
-
-    Each passage ends at the first token with which it alone reaches `log10_p`: the hardest case.
-    """
-    rng = np.random.default_rng(0)
-    detector = Detector((key,))
-    ids = key.tokenizer.encode(human[:1_000_000], add_special_tokens=False).ids
-    marked = marked_ids(key.watermark, word_tokens(key.tokenizer), (trials, math.ceil(160 / free**2)), free)
-    overlaps = []
-    for reply in marked:
-        passage = reply[: _tokens_to_reach(key.watermark, reply, log10_p)].tolist()
-        first, at = rng.integers(len(ids) - HUMAN_TOKENS), rng.integers(HUMAN_TOKENS)
-        text = ids[first : first + at] + passage + ids[first + at : first + HUMAN_TOKENS]
-        found = {token for each in detector.detect(text).passages for token in range(each.start, each.end)}
-        true = set(range(at, at + len(passage)))
-        overlaps.append(len(found & true) / len(found | true))
-    return float(np.mean(np.array(overlaps) > 0)), float(np.median(overlaps))
-
-
-def _tokens_to_reach(watermark: Watermark, reply: np.ndarray, log10_p: float) -> int:
-    h = keyed_values(watermark.secret, texture_keys(reply, watermark.window), reply[watermark.window :])
-    trials = np.arange(1, len(h) + 1) * watermark.trials_per_token
-    log_p = log_binomial_tail(watermark.green(h).cumsum(), trials, watermark.green_chance)
-    return int(np.flatnonzero(log_p <= log10_p * math.log(10))[0]) + 1 + watermark.window
-
-
-def false_alarms(tokenizer: Tokenizer, name: str, texts: int, fresh_keys: int) -> Calibration:
-    """With two keys, which differ in scheme and window, on texts long enough to be searched."""
-    layered = Watermark(bytes(16))
-    paper = replace(layered, secret=bytes(range(16)), scheme="paper", window=2)
-    detector = Detector((DetectorKey("layered", layered, tokenizer), DetectorKey("paper", paper, tokenizer)))
-    pieces = list(split(corpus(name), 500 if name == "Chinese" else 1200))
-    return calibrate(detector, pieces[:: max(len(pieces) // texts, 1)][:texts], fresh_keys=fresh_keys)
+from dipmark_vllm.scheme import Watermark
+from tests.texts import CORPORA, corpus
+from tests.trials import HUMAN_TOKENS, TOKENIZERS, false_alarms, passage_trials
 
 
 def main(trials: int = 400, texts: int = 400, fresh_keys: int = 100) -> None:

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.dummy_model import write_model
+from benchmarks.dummy_model import SHAPE_8B
 from dipmark_vllm import Detector
 from dipmark_vllm.keys.edits import create_config
+from tests.dummy_models import write_model
 
 ENGINES: dict[str, dict[str, Any]] = {
     "serve": {"worker_cls": "dipmark_vllm.plugin.worker.Worker"},  # what `dipmark serve` passes
@@ -85,7 +86,7 @@ def main() -> None:
     options = parser.parse_args()
     print("| engine | truncation | batch | unmarked tokens/s | on over off | detected, on and off |")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = write_model(Path(scratch))
+        folder = write_model(Path(scratch), SHAPE_8B)
         create_config(folder / "dipmark.toml", str(folder))
         for engine in options.engines:
             process = multiprocessing.get_context("spawn").Process(

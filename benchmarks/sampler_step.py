@@ -19,6 +19,8 @@ import numpy as np
 import torch
 import triton
 import vllm
+from dipmark_vllm.plugin.served import ServedKeys
+from dipmark_vllm.plugin.shortcut import Shortcut
 from pydantic import SecretStr
 from vllm.v1.watermarking.gpu_sampler import GPUWatermarkSampler
 from vllm.v1.watermarking.gumbel import GumbelWatermarker
@@ -29,8 +31,6 @@ from dipmark_vllm.keys.config import Key
 from dipmark_vllm.plugin import policy
 from dipmark_vllm.plugin.marker import Marker
 from dipmark_vllm.plugin.sampler_rig import SamplerRig
-from dipmark_vllm.plugin.served import ServedKeys
-from dipmark_vllm.plugin.shortcut import Shortcut
 
 DEVICE = torch.device("cuda")
 ENGINE_CONFIG = SimpleNamespace(speculative_config=None, reasoning_config=None)

@@ -18,6 +18,7 @@ def evaluate(
     """Compare DiPmark with its peers on the SmolLM2 chat models."""
     from benchmarks.evaluation import plots, published
     from benchmarks.evaluation.capacity_check import capacity_check
+    from benchmarks.evaluation.model_tables import ModelResults
     from benchmarks.evaluation.rewrites import run_rewrites
     from benchmarks.evaluation.studies import STUDIES, run_study, stored
     from benchmarks.evaluation.tables import Results
@@ -30,8 +31,14 @@ def evaluate(
         raise typer.BadParameter(f"{folder} holds a run of other prompts or sizes. Name another --folder.")
     studies = {study.name: run_study(study, texts, folder, max_tokens) for study in STUDIES}
     results = Results(studies, run_rewrites(studies["usual"], folder))
+    with_model = ModelResults(results, texts, folder)
     tables = {
-        "Targets": results.targets(),
+        "Tokens to detect with a model's help": with_model.tokens_to_detect(),
+        "Whole replies that are found": with_model.whole_replies(),
+        "Passages in human text": with_model.passages(),
+        "Two further baselines": with_model.baselines(),
+        "The sampling floor": with_model.floor(),
+        "Ratios, by count": results.ratios(),
         "Median tokens to detect at 1e-4": results.tokens_to_detect(),
         "Detection by length": results.detection(),
         "Windows and layers": results.variants(),

@@ -29,6 +29,7 @@ from dipmark_vllm.adapters.processor import DipmarkLogitsProcessor
 from dipmark_vllm.scheme import (
     History,
     Watermark,
+    draw,
     keyed_values,
     log_binomial_tail,
     scored_positions,
@@ -131,8 +132,7 @@ class Gumbel(Arm):
             on_candidates = SimpleNamespace(uniform=lambda contexts, _: prf.uniform(contexts, candidates))
             watermarker = GumbelWatermarker(prf.key, self.window, on_candidates)
             column = watermarker.sample(log_p, padded[:, -self.window :]).token_ids
-            certain = torch.full_like(log_p, -torch.inf).scatter_(1, column[:, None], 0)
-            return torch.where(repeated[:, None], log_p, certain)
+            return torch.where(repeated[:, None], log_p, _certain(log_p, column))
 
         return mark
 
@@ -212,6 +212,62 @@ class SynthID(Arm):
         return config.construct_processor(VOCABULARY, "cpu")
 
 
+class Kuditipudi(Arm):
+    """EXP-edit, by Kuditipudi et al.: the Gumbel trick on a fixed key sequence, from a random place in it."""
+
+    length = 256
+    key_per_reply = True
+
+    def marker(self, key: int) -> Marker:
+        shift = int(np.random.default_rng(key).integers(self.length))
+
+        def mark(ids: Tensor, candidates: Tensor, log_p: Tensor) -> Tensor:
+            place = (shift + ids.shape[1] - 1) % self.length
+            uniforms = self.uniforms(key, [place], candidates.flatten().numpy()).reshape(candidates.shape)
+            return _certain(log_p, (log_p - torch.tensor(np.log(-np.log(uniforms)))).argmax(1))
+
+        return mark
+
+    @staticmethod
+    def uniforms(key: int, places: Any, tokens: Any) -> Floats:
+        """[places, tokens] of the key sequence."""
+        h = keyed_values(secret(key), np.repeat(places, len(tokens))[:, None], np.tile(tokens, len(places)))
+        return _uniform(h).reshape(len(places), len(tokens))
+
+
+class Hu(Arm):
+    """The δ-reweight of Hu et al.: one keyed uniform picks the token, in the order of ids."""
+
+    window = 5
+    key_per_reply = True
+
+    def marker(self, key: int) -> Marker:
+        history = History(self.window)
+
+        def mark(ids: Tensor, candidates: Tensor, log_p: Tensor) -> Tensor:
+            history.extend(ids[0, 1 + history.length :].tolist())
+            if (context := history.texture_key()) is None:
+                return log_p
+            column = self.choice(key, context, candidates[0].numpy(), log_p[0].exp().numpy())
+            return _certain(log_p, torch.tensor([column]))
+
+        return mark
+
+    @staticmethod
+    def choice(key: int, context: Any, candidates: Any, p: Any) -> int:
+        """The place among `candidates` of the token that the key picks."""
+        order = candidates.argsort()
+        return draw(order, p[order].astype(float), _uniform(keyed_values(secret(key), context, [0]))[0])
+
+
+def _uniform(h: NDArray[np.uint64]) -> Floats:
+    return ((h >> np.uint64(12)) + 0.5) / 2**52
+
+
+def _certain(log_p: Tensor, columns: Tensor) -> Tensor:
+    return torch.full_like(log_p, -torch.inf).scatter_(1, columns[:, None], 0)
+
+
 ARMS: dict[str, Arm] = {
     "unmarked": Arm(),
     "layered": Dipmark(),
@@ -219,6 +275,8 @@ ARMS: dict[str, Arm] = {
     "paper": Paper({"scheme": "paper"}),
     "synthid": SynthID(),
     "green": GreenList(),
+    "kuditipudi": Kuditipudi(),
+    "hu": Hu(),
     "layered, 16 layers": Dipmark({"layers": 16}),
     **{f"layered, window {window}": Dipmark({"window": window}) for window in (1, 2, 4)},
     **{f"paper, α {a}": Paper({"scheme": "paper", "window": 1, "alpha": a}) for a in (0.45, 0.5)},

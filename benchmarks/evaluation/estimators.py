@@ -63,6 +63,38 @@ def show_share(replies: Sequence[Reply], hits: ArrayLike) -> str:
     return f"{value:.0%} ({100 * low:.0f} to {100 * high:.0f})"
 
 
+def chained_median(replies: Sequence[Reply], terms: list[Floats], log_p: Callable[..., Floats]) -> Floats:
+    """The length at which half of the texts are detected.
+
+    A reply's `terms` are [quantities, tokens], and `log_p` takes each quantity's sum. Most replies end before
+    a weak mark shows, and dropping them would flatter it. So a text starts with a reply and, where that ends,
+    goes on with others drawn at random.
+    """
+    rng = np.random.default_rng(0)
+    copies = -(-CHAINS // len(terms))
+    longest = sum(each.shape[1] for each in terms) // 2
+
+    def median(counts: np.ndarray) -> float:
+        order = np.repeat(np.arange(len(terms)), counts)
+        chain = [terms[i] for _ in range(copies + 1) for i in rng.permutation(order)]
+        running = np.hstack([np.zeros((len(terms[0]), 1)), *chain]).cumsum(1)
+        starts = np.cumsum([0] + [part.shape[1] for part in chain[: copies * len(order) - 1]])
+        starts = starts[starts + longest < running.shape[1]][:: max(len(starts) // 4000, 1)]
+
+        def half_detected(length: int) -> bool:
+            found = log_p(*(running[:, starts + length] - running[:, starts]))
+            return bool(np.mean(found <= np.log(THRESHOLD)) >= 0.5)
+
+        bound = next(
+            (2**power for power in range(5, longest.bit_length()) if half_detected(2**power)), longest
+        )
+        length = bisect_left(range(bound), True, key=half_detected)
+        return length if length < longest else np.nan
+
+    drawn = weights([reply.prompt for reply in replies])
+    return np.array([median(counts) for counts in [drawn[0] * 20, *drawn[1:]]], float)
+
+
 @dataclass
 class Scored:
     """Replies, each with the terms that `arm`'s detector gives its tokens."""
@@ -109,31 +141,8 @@ class Scored:
 
     @cached_property
     def tokens_to_detect(self) -> Floats:
-        """The length at which half of the texts are detected.
-
-        Most replies end before a weak mark shows, and dropping them would flatter it. So a text
-        starts with a reply and, where that ends, goes on with others drawn at random.
-        """
-        rng, copies = np.random.default_rng(0), -(-CHAINS // len(self.terms))
         sums = [np.stack([np.nan_to_num(terms), np.isfinite(terms)]) for terms in self.terms]
-        longest = sum(map(len, self.terms)) // 2
-
-        def median(counts: np.ndarray) -> float:
-            order = np.repeat(np.arange(len(sums)), counts)
-            chain = [sums[i] for _ in range(copies + 1) for i in rng.permutation(order)]
-            running = np.hstack([np.zeros((2, 1)), *chain]).cumsum(1)
-            starts = np.cumsum([0] + [part.shape[1] for part in chain[: copies * len(order) - 1]])
-            starts = starts[starts + longest < running.shape[1]][:: max(len(starts) // 4000, 1)]
-
-            def half_detected(length: int) -> bool:
-                log_p = ARMS[self.arm].log_p(*(running[:, starts + length] - running[:, starts]))
-                return bool(np.mean(log_p <= np.log(THRESHOLD)) >= 0.5)
-
-            length = bisect_left(range(longest), True, key=half_detected)
-            return length if length < longest else np.nan
-
-        drawn = weights([reply.prompt for reply in self.replies])
-        return np.array([median(counts) for counts in [drawn[0] * 20, *drawn[1:]]], float)
+        return chained_median(self.replies, sums, ARMS[self.arm].log_p)
 
     def tokens_to_detect_unchained(self) -> Floats:
         """The same among single replies that are long enough, where half of them ever get there."""

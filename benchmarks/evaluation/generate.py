@@ -17,9 +17,12 @@ class Setting:
     temperature: float
     top_p: float = 1.0
     top_k: int = TOP_K
+    min_p: float = 0.0
 
     def __str__(self) -> str:
-        return f"T={self.temperature}" + (f", top-p {self.top_p}" if self.top_p < 1 else "")
+        top_p = f", top-p {self.top_p}" if self.top_p < 1 else ""
+        min_p = f", min-p {self.min_p}" if self.min_p else ""
+        return f"T={self.temperature}{top_p}{min_p}"
 
 
 @dataclass
@@ -60,7 +63,9 @@ def generate(
             log_model[:, end] = -torch.inf
         top[decoder.rows], candidates[decoder.rows] = log_model.topk(TOP_K)
         top[:, setting.top_k :] = -torch.inf
-        log_p = TopPLogitsWarper(setting.top_p)(ids, top / setting.temperature).log_softmax(-1)
+        scaled = top / setting.temperature
+        scaled[(scaled - scaled[:, :1]).exp() < setting.min_p] = -torch.inf
+        log_p = TopPLogitsWarper(setting.top_p)(ids, scaled).log_softmax(-1)
         log_p[~unfinished, 1:] = -torch.inf  # a certain token costs the markers nothing
         marked, running = log_p.clone(), unfinished.tolist()
         for rows, mark in groups:

@@ -31,6 +31,7 @@ class Study:
     model: str = SMALL
     one_key: bool = False
     may_end: bool = True
+    is_german: bool = False
 
 
 STUDIES = [
@@ -42,6 +43,31 @@ STUDIES = [
     Study("one-key", USUAL, dict.fromkeys(MAIN_ARMS, 2), 4, one_key=True),
     Study("variants", USUAL, {arm: 1 for arm in ARMS if arm.startswith("layered,")}, 5),
     Study("top-five", Setting(1.0, top_k=5), {"paper, α 0.45": 1, "layered": 1}, 5, may_end=False),
+    Study("large-rivals", USUAL, {"layered": 2, "gumbel": 2}, model=LARGE),
+    Study("large-cold", COLD, {"layered": 1}, 2, LARGE),
+    Study("german", USUAL, {"layered": 2, "gumbel": 2}, model=LARGE, is_german=True),
+    Study("baselines", USUAL, dict.fromkeys(["layered", "kuditipudi", "hu"], 1), 2, may_end=False),
+]
+FLOOR_SETTINGS = [
+    *(Setting(temperature) for temperature in (0.05, 0.1, 0.2, 0.3)),
+    *(Setting(1.0, top_p) for top_p in (0.1, 0.2, 0.3, 0.4, 0.5)),
+    *(Setting(1.0, min_p=min_p) for min_p in (0.9, 0.8, 0.6, 0.4)),
+]
+STUDIES += [Study(f"floor, {setting}", setting, {"layered": 1}, 4) for setting in FLOOR_SETTINGS]
+
+GERMAN_PROMPTS = [
+    form.format(topic)
+    for form in (
+        "Schreibe einen kurzen Aufsatz über {}.",
+        "Erkläre einem Kind etwas über {}. Antworte auf Deutsch.",
+        "Schreibe einen Brief an eine Freundin über {}.",
+        "Erzähle auf Deutsch eine Geschichte über {}.",
+        "Was sollte jeder über {} wissen? Antworte auf Deutsch.",
+    )
+    for topic in (
+        *("den Winter", "das Meer", "die Eisenbahn", "den Wald", "die Schule"),
+        *("das Kochen", "die Musik", "den Fußball", "die Stadt Berlin", "das Reisen"),
+    )
 ]
 
 model_named = lru_cache(1)(load_model)
@@ -67,6 +93,7 @@ def stored(path: Path, compute: Callable[[], Any]) -> Any:
 
 
 def run_study(study: Study, prompts: list[str], folder: Path, max_tokens: int) -> list[Reply]:
+    prompts = GERMAN_PROMPTS if study.is_german else prompts
     ids = {number: chat_ids(study.model, prompts[number]) for number in range(0, len(prompts), study.every)}
     by_length = sorted(ids, key=lambda number: len(ids[number]))  # little padding within a batch
     size = BATCH_ROWS // sum(study.samples.values())

@@ -86,7 +86,7 @@ class Results:
             edited = (self.scored(study, arm, REPLACED).tokens_to_detect for study in SETTINGS)
             yield [f"{arm}, {REPLACED}", *(show(draws, ".0f") for draws in edited)]
 
-    def targets(self) -> Rows:
+    def ratios(self) -> Rows:
         def over(top: str, bottom: str, *edit: str) -> Iterator[str]:
             for study in SETTINGS:
                 yield show(
@@ -94,17 +94,17 @@ class Results:
                     / self.scored(study, bottom, *edit).tokens_to_detect
                 )
 
-        yield ["", "target", *(TITLES[study] for study in SETTINGS)]
-        yield ["paper / layered", "≥ 4", *over("paper", "layered")]
-        yield ["layered / gumbel", "≤ 1.2 at ≤ 0.6 nats", *over("layered", "gumbel")]
+        yield ["", *(TITLES[study] for study in SETTINGS)]
+        yield ["paper / layered", *over("paper", "layered")]
+        yield ["layered / gumbel", *over("layered", "gumbel")]
         kept = (show(diversity_kept(self.replies(study, "layered")), ".1%") for study in SETTINGS)
-        yield ["diversity that layered keeps", "≥ 20%", *kept]
-        yield [f"layered / gumbel, {REPLACED}", "≤ 0.9", *over("layered", "gumbel", REPLACED)]
+        yield ["diversity that layered keeps", *kept]
+        yield [f"layered / gumbel, {REPLACED}", *over("layered", "gumbel", REPLACED)]
         single = [
             [self.scored(s, arm).tokens_to_detect_unchained() for s in SETTINGS]
             for arm in ("layered", "gumbel")
         ]
-        yield ["layered / gumbel, within single replies", "", *map(show, np.divide(*single))]
+        yield ["layered / gumbel, within single replies", *map(show, np.divide(*single))]
 
     def detection(self) -> Rows:
         lengths = (50, 100, 200)

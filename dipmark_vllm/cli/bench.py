@@ -8,24 +8,19 @@ from typing import Annotated
 
 import typer
 
-from dipmark_vllm.cli.options import ConfigOption
-from dipmark_vllm.cli.outputs import check_destinations, writing
+from dipmark_vllm.cli.options import ConfigOption, PlotOption, ServedModelOption, UrlArgument
+from dipmark_vllm.cli.progress import progress_bar
+from dipmark_vllm.display import printable
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.outputs import check_output, save_plot, writing
 
 MAX_CONCURRENCY = 4096
-
-UrlArgument = Annotated[
-    str, typer.Argument(metavar="URL", help="The server. Its API key goes in VLLM_API_KEY.")
-]
-ModelOption = Annotated[
-    str | None, typer.Option(metavar="NAME", show_default="the first", help="The served model.")
-]
 
 
 def bench(
     url: UrlArgument,
     config: ConfigOption = None,
-    model: ModelOption = None,
+    model: ServedModelOption = None,
     concurrency: Annotated[str, typer.Option(metavar="N,N,...", help="Streams at once.")] = "1,8,64,256",
     output_tokens: Annotated[int, typer.Option(min=8, max=32768, help="The length of every reply.")] = 128,
     rounds: Annotated[int, typer.Option(min=1, max=100, help="Runs of each arm.")] = 4,
@@ -37,14 +32,11 @@ def bench(
         int, typer.Option(min=1, max=86400, help="Seconds; then report what is done.")
     ] = 900,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the results as JSON.")] = None,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw them as .png, .svg or .pdf.")
-    ] = None,
+    plot: PlotOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
     """Load a server with the mark off, on and mixed, and compare. Exits 1 if an arm was wrong."""
     from rich.console import Console
-    from rich.progress import Progress
 
     from dipmark_vllm.detect import Detector
     from dipmark_vllm.keys.config import KeyConfig
@@ -59,10 +51,12 @@ def bench(
     given = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
     sampling = {name: value for name, value in given.items() if value is not None}
     plan = Plan(_levels(concurrency), output_tokens, rounds, waves, time_limit, sampling)
-    check_destinations(output, plot, config)
-    detector = Detector.from_config(config, passage_search=False)
+    check_output(output, "load test")
+    check_output(plot, "plot")
+    keys = KeyConfig.load(config)
+    detector = Detector.from_config(keys, passage_search=False, model=False)
 
-    progress = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    progress = progress_bar()
     task = progress.add_task("Starting", total=None)
 
     def show(step: Step, done: int, total: int) -> None:
@@ -73,7 +67,7 @@ def bench(
             print(f"[{done + 1}/{total}] {doing}", file=sys.stderr)
 
     with Client(url, model, timeout=min(time_limit, 60)) as client, progress:
-        report = run_sweep(client, KeyConfig.load(config), detector, plan, show)
+        report = run_sweep(client, keys, detector, plan, show)
 
     results = json.dumps(asdict(report), indent=1)
     if as_json:
@@ -81,15 +75,14 @@ def bench(
     elif report.rows:
         Console(highlight=False, width=None if sys.stdout.isatty() else 120).print(table(report))
     for line in [*report.notes, *(f"FAILED  {failure}" for failure in report.failures)]:
-        print(line, file=sys.stderr)
+        print(printable(line), file=sys.stderr)
     if output and report.rows:
-        with writing(output):
-            output.write_text(results, encoding="utf-8")
+        with writing(output, "load test") as file:
+            file.write(results.encode())
     if plot and report.rows:
         from dipmark_vllm.measure.bench.plot import plot as draw
 
-        with writing(plot):
-            draw(report, plot)
+        save_plot(draw(report), plot)
     raise typer.Exit(1 if report.failures else 0)
 
 

@@ -2,28 +2,23 @@
 
 import json
 import sys
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dipmark_vllm.cli.options import ConfigOption
-from dipmark_vllm.cli.outputs import check_destinations, writing
-from dipmark_vllm.cli.reading import (
-    EncodingOption,
-    FormatOption,
-    TextFieldOption,
-    input_files,
-    printable,
-    with_progress,
-)
+from dipmark_vllm.cli.options import ConfigOption, NoModelOption, PlotOption, WithModelOption, model_choice
+from dipmark_vllm.cli.progress import with_progress
+from dipmark_vllm.cli.reading import EncodingOption, FormatOption, TextFieldOption, input_files
+from dipmark_vllm.display import printable
+from dipmark_vllm.outputs import check_output, save_plot
 
 if TYPE_CHECKING:
-    from dipmark_vllm.detect.batch import Text
     from dipmark_vllm.detect.calibration import Calibration, Rate
+    from dipmark_vllm.reading.record import Record
 
 
 def calibrate(
@@ -45,9 +40,9 @@ def calibrate(
         int | None,
         typer.Option(min=100, metavar="N", help="Cut long texts into pieces of about N characters."),
     ] = None,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save a plot: .png, .svg or .pdf.")
-    ] = None,
+    with_model: WithModelOption = None,
+    no_model: NoModelOption = False,
+    plot: PlotOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     format_: FormatOption = "auto",
     text_field: TextFieldOption = "text",
@@ -55,36 +50,44 @@ def calibrate(
 ) -> None:
     """Compare realised with declared false alarms on human text, and recommend a threshold."""
     from dipmark_vllm.detect import Detector, calibration
-    from dipmark_vllm.reading.records import Reader
+    from dipmark_vllm.reading.reader import Reader
+    from dipmark_vllm.reading.record import FieldNames
 
+    check_output(plot, "plot")
     files = input_files(corpus, config)
-    check_destinations(None, plot, config, files)
-    detector = Detector.from_config(config)
-    reader = Reader(format_, text_field, encoding=encoding)
-    left_out = 0
+    detector = Detector.from_config(config, model=model_choice(with_model, no_model))
+    reader = Reader(format_, FieldNames(text_field), encoding)
+    records = _in_pieces(chain.from_iterable(map(reader.read, files)), split)
+    errors = []
 
-    def texts() -> Iterator["Text"]:
-        nonlocal left_out
-        for record in chain.from_iterable(map(reader.read, files)):
-            content = record.content
-            if error := detector.batch([content]).errors.get(0):
-                left_out += 1
-                print(printable(f"dipmark: {record}: {error}"), file=sys.stderr)
-            elif isinstance(content, list):
-                yield content
-            elif isinstance(content, str) and content.strip():
-                yield from calibration.split(content, split or len(content))
+    def left_out(record: "Record", error: Exception) -> None:
+        errors.append(error)
+        print(printable(f"dipmark: {record}: {error}"), file=sys.stderr)
 
-    result = calibration.calibrate(detector, with_progress(texts(), "Texts", True), rate, fresh_keys)
+    shown = with_progress(records, "Texts")
+    result = calibration.calibrate(detector, shown, rate, fresh_keys, lambda record: record.text, left_out)
     if as_json:
         print(json.dumps(asdict(result)))
     else:
         _print(result)
     if plot:
-        with writing(plot):
-            calibration.plot(result, plot)
-    if left_out:
+        from dipmark_vllm.measure.calibration_plot import plot as draw
+
+        save_plot(draw(result), plot)
+    if errors:
         raise typer.Exit(2)
+
+
+def _in_pieces(records: Iterable["Record"], size: int | None) -> Iterator["Record"]:
+    from dipmark_vllm.detect import Document
+    from dipmark_vllm.detect.calibration import split
+
+    for record in records:
+        content = record.text.content if isinstance(record.text, Document) else None
+        if not isinstance(content, str) or (size is None and content.strip()):
+            yield record
+        elif content.strip() and size is not None:
+            yield from (replace(record, text=Document(piece)) for piece in split(content, size))
 
 
 def _print(result: "Calibration") -> None:

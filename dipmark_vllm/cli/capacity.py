@@ -1,14 +1,14 @@
 """`dipmark capacity`: how much text a server's mark needs."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dipmark_vllm.cli.options import ConfigOption
-from dipmark_vllm.cli.outputs import check_destinations, writing
+from dipmark_vllm.cli.options import ConfigOption, NoModelOption, PlotOption, ServedModelOption, model_choice
+from dipmark_vllm.cli.progress import progress_bar
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.outputs import check_output, save_plot, writing
 
 TEMPERATURES = [0.4, 0.7, 1.0]
 
@@ -24,9 +24,16 @@ def capacity(
         ),
     ] = None,
     config: ConfigOption = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="NAME", show_default="the first", help="The served model.")
+    model: ServedModelOption = None,
+    with_model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME|FOLDER|URL",
+            show_default="the key's detector_model, or the server's",
+            help="The language model of the second detector.",
+        ),
     ] = None,
+    no_model: NoModelOption = False,
     temperature: Annotated[
         list[float] | None,
         typer.Option(
@@ -42,13 +49,13 @@ def capacity(
     concurrency: Annotated[int, typer.Option(metavar="N", min=1, max=100, help="Requests at a time.")] = 16,
     compare: Annotated[Path | None, typer.Option(metavar="FILE", help="A saved run to compare with.")] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the run as JSON.")] = None,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it as .png, .svg or .pdf.")] = None,
+    plot: PlotOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
 ) -> None:
     """Measure how many tokens and words of a server's replies it takes to detect the mark."""
     from rich.console import Console
-    from rich.progress import Progress
 
+    from dipmark_vllm.keys.config import KeyConfig
     from dipmark_vllm.measure.capacity.collect import Plan, measure
     from dipmark_vllm.measure.capacity.prompts import BUILT_IN, read_prompts
     from dipmark_vllm.measure.capacity.run import Run
@@ -60,7 +67,10 @@ def capacity(
         raise DipmarkError("--temperature must be above 0: greedy text carries no mark.")
     if not 0 < top_p <= 1:
         raise DipmarkError("--top-p must be above 0, and at most 1.")
-    check_destinations(output, plot, config, inputs=[prompts, compare])
+    check_output(output, "capacity run")
+    check_output(plot, "plot")
+    if output and output.resolve() in {path.resolve() for path in (compare, Path(url)) if path}:
+        raise DipmarkError(f"Writing {output} would overwrite one of this run's inputs.")
     before = Run.load(compare) if compare else None
     if url.lower().endswith(".json"):
         run = Run.load(Path(url))
@@ -68,15 +78,16 @@ def capacity(
         plan = Plan(
             read_prompts(prompts or BUILT_IN), temperatures, top_p, top_k, max_tokens, samples, concurrency
         )
-        progress = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+        progress = progress_bar()
         with Client(url, model, timeout=3600) as client, progress:
             task = progress.add_task(f"{len(plan.requests)} replies", total=len(plan.requests))
-            run = measure(client, config, plan, lambda: progress.advance(task))
+            helper = model_choice(with_model, no_model)
+            run = measure(client, KeyConfig.load(config), plan, helper, lambda: progress.advance(task))
     run.compare_with(before)
     try:
         if output:
-            with writing(output):
-                output.write_text(run.model_dump_json(), encoding="utf-8")
+            with writing(output, "capacity run") as file:
+                file.write(run.model_dump_json().encode())
     finally:  # neither a full disk nor a closed pipe may lose the run
         if as_json:
             print(run.model_dump_json())
@@ -85,8 +96,7 @@ def capacity(
     if plot:
         from dipmark_vllm.measure.capacity.plot import plot as draw
 
-        with writing(plot):
-            draw(plot, run, before)
+        save_plot(draw(run, before), plot)
 
 
 def register(app: typer.Typer) -> None:

@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from dipmark_vllm.cli.bench import ModelOption, UrlArgument
-from dipmark_vllm.cli.options import ConfigOption
+from dipmark_vllm.cli.options import ConfigOption, ServedModelOption, UrlArgument
+from dipmark_vllm.display import printable
 from dipmark_vllm.errors import DipmarkError
 
 
 def check(
     url: UrlArgument,
     config: ConfigOption = None,
-    model: ModelOption = None,
+    model: ServedModelOption = None,
     replies: Annotated[int, typer.Option(min=1, max=64, help="Replies to each kind of request.")] = 3,
     max_tokens: Annotated[
         int | None, typer.Option(min=1, show_default="256, or 1024 for 'paper'", help="A reply's length.")
@@ -23,6 +23,9 @@ def check(
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Ask for the same replies each time.")] = None,
     completions: Annotated[bool, typer.Option("--completions", help="For a model that cannot chat.")] = False,
+    rollout: Annotated[
+        bool, typer.Option("--rollout", help="A new key is on its way, so one on standby may still mark.")
+    ] = False,
     timeout: Annotated[int, typer.Option(min=1, max=86400, help="Seconds to wait for a reply.")] = 300,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a check.")] = False,
 ) -> None:
@@ -34,15 +37,16 @@ def check(
 
     if temperature is not None and not 0 <= temperature < float("inf"):
         raise DipmarkError("--temperature must be a number, and not negative.")
-    detector = Detector.from_config(config)
+    keys = KeyConfig.load(config)
+    detector = Detector.from_config(keys, model=False)
     passed = True
     with Client(url, model, timeout) as client:
         canary = Canary(
-            client, KeyConfig.load(config), detector, replies, max_tokens, temperature, seed, not completions
+            client, keys, detector, replies, max_tokens, temperature, seed, not completions, rollout
         )
         for finding in canary.findings():
             line = f"{'ok' if finding.passed else 'FAILED':7} {finding.check:14} {finding.detail}"
-            print(json.dumps(vars(finding)) if as_json else line, flush=True)
+            print(json.dumps(vars(finding)) if as_json else printable(line), flush=True)
             passed &= finding.passed
     raise typer.Exit(0 if passed else 1)
 

@@ -19,6 +19,18 @@ SecretFileOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Keep the secret in this file, which is read if it exists."),
 ]
+RevisionOption = Annotated[
+    str | None, typer.Option(metavar="REF", show_default="main", help="The hub's branch, tag or commit.")
+]
+TrustOption = Annotated[bool, typer.Option("--trust-remote-code", help="Run the tokenizer's own code.")]
+DetectorModelOption = Annotated[
+    str | None, typer.Option(metavar="NAME|FOLDER", help="A language model that detectors use by default.")
+]
+
+
+def stored_model(name: str | None) -> str | None:
+    """A folder as it was typed would mean another one from the config's own folder."""
+    return os.path.abspath(name) if name and os.path.isdir(name) else name
 
 
 def keygen(
@@ -35,12 +47,19 @@ def keygen(
     policy: Annotated[Policy, typer.Option(help="Which requests are marked.")] = "default-on",
     key_id: KeyIdOption = None,
     secret_file: SecretFileOption = None,
+    detector_model: DetectorModelOption = None,
+    revision: RevisionOption = None,
+    trust_remote_code: TrustOption = False,
 ) -> None:
     """Make a key config, and save the model's tokenizer beside it."""
     from dipmark_vllm.keys.edits import NewKey, create_config
+    from dipmark_vllm.keys.tokenizers import Source
 
     path = config_path(config or os.environ.get(CONFIG_VARIABLE) or DEFAULT_CONFIG)
-    made = create_config(path, tokenizer, NewKey(key_id, scheme, secret_file), policy)
+    source = Source(tokenizer, Path(), revision, trust_remote_code)
+    made = create_config(
+        path, source, NewKey(key_id, scheme, secret_file, None, stored_model(detector_model)), policy
+    )
     print(f"Wrote {path} with key {made.active[0]}, and its tokenizer under {made.folder / 'tokenizers'}.")
     print("Back them up, and keep the secret private: it can forge marks as well as detect them.")
     print(f"\n  export {CONFIG_VARIABLE}={shlex.quote(str(path.absolute()))}")

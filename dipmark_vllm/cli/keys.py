@@ -1,87 +1,102 @@
 """`dipmark keys`: list, add, activate, rotate and retire keys."""
 
-import json
+from datetime import datetime
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dipmark_vllm.cli.keygen import KeyIdOption, SecretFileOption
+from dipmark_vllm.cli.keygen import (
+    DetectorModelOption,
+    KeyIdOption,
+    RevisionOption,
+    SecretFileOption,
+    TrustOption,
+    stored_model,
+)
+from dipmark_vllm.cli.listing import JsonRowsOption, print_rows
 from dipmark_vllm.cli.options import ConfigOption
+from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.keys.config import KeyConfig, config_path
 from dipmark_vllm.scheme.watermark import SchemeName
 
-TokenizerOption = Annotated[
-    str | None,
-    typer.Option(metavar="MODEL", show_default="each active key's", help="Hub name or path of the model."),
-]
-SchemeOption = Annotated[
-    SchemeName | None, typer.Option(show_default="the active key's", help="The new key's scheme.")
-]
 KeyArgument = Annotated[str, typer.Argument(metavar="ID", help="A key's id.")]
+
+_FOLLOW = "Servers that read this config follow within 10 seconds."
+_HEADINGS = {
+    "key_id": "key",
+    "state": "state",
+    "tenant": "tenant",
+    "scheme": "scheme",
+    "key_fingerprint": "fingerprint",
+    "activated_at": "activated",
+    "retired_at": "retired",
+    "tokenizer": "tokenizer",
+}
 
 keys = typer.Typer(no_args_is_help=True, help="List, rotate and retire the keys of a key config.")
 
 
 @keys.command("list")
-def list_keys(
-    config: ConfigOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a key.")] = False,
-) -> None:
+def list_keys(config: ConfigOption = None, as_json: JsonRowsOption = False) -> None:
     """Show each key's state and fingerprint, but not its secret."""
     loaded = KeyConfig.load(config)
     rows = [
         {
             "key_id": key_id,
-            "state": "active" if key_id in loaded.active else "retired" if key.retired else "standby",
+            "state": loaded.state_of(key_id),
             "scheme": key.scheme,
             "key_fingerprint": key.fingerprint,
             "tokenizer": key.tokenizer,
+            "tenant": key.tenant,
+            "activated_at": _time(key.activated_at),
+            "retired_at": _time(key.retired_at),
         }
         for key_id, key in loaded.keys.items()
     ]
-    if as_json:
-        print(*map(json.dumps, rows), sep="\n")
-        return
-    width = max(map(len, ["key", *loaded.keys]))
-    for key_id, state, scheme, fingerprint, tokenizer in [
-        ("key", "state", "scheme", "fingerprint", "tokenizer"),
-        *(row.values() for row in rows),
-    ]:
-        shown = tokenizer if tokenizer.isprintable() else ascii(tokenizer)
-        print(f"{key_id:{width}}  {state:7}  {scheme:7}  {fingerprint:16}  {shown}")
+    print_rows(rows, _HEADINGS, as_json)
 
 
-@keys.command()
-def rotate(
+def _time(moment: datetime | None) -> str | None:
+    return None if moment is None else moment.isoformat().replace("+00:00", "Z")
+
+
+@keys.command("add", help="Add a key on standby, so that detectors can have it before it marks anything.")
+@keys.command("rotate", help="Add a key and make it active. The key that it replaces still detects.")
+def new_key(
+    context: typer.Context,
     config: ConfigOption = None,
-    tokenizer: TokenizerOption = None,
-    scheme: SchemeOption = None,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL", show_default="each active key's", help="Hub name or path of the model."
+        ),
+    ] = None,
+    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Only for this tenant.")] = None,
+    scheme: Annotated[
+        SchemeName | None, typer.Option(show_default="the active key's", help="The new key's scheme.")
+    ] = None,
     key_id: KeyIdOption = None,
     secret_file: SecretFileOption = None,
+    detector_model: DetectorModelOption = None,
+    revision: RevisionOption = None,
+    trust_remote_code: TrustOption = False,
 ) -> None:
-    """Add a key and make it active. The key that it replaces still detects."""
     from dipmark_vllm.keys.edits import NewKey, add_keys
+    from dipmark_vllm.keys.tokenizers import Source
 
-    for added in add_keys(config_path(config), tokenizer, NewKey(key_id, scheme, secret_file), activate=True):
-        print(f"Key {added} is new and active.")
-    print("Give the config to every detector, then restart the servers.")
-
-
-@keys.command()
-def add(
-    config: ConfigOption = None,
-    tokenizer: TokenizerOption = None,
-    scheme: SchemeOption = None,
-    key_id: KeyIdOption = None,
-    secret_file: SecretFileOption = None,
-) -> None:
-    """Add a key on standby, so that detectors can have it before it marks anything."""
-    from dipmark_vllm.keys.edits import NewKey, add_keys
-
-    for added in add_keys(
-        config_path(config), tokenizer, NewKey(key_id, scheme, secret_file), activate=False
-    ):
-        print(f"Key {added} is on standby. Once every detector has it, run `dipmark keys activate {added}`.")
+    if revision and tokenizer is None:
+        raise DipmarkError("--revision goes with --tokenizer.")
+    source = None if tokenizer is None else Source(tokenizer, Path(), revision, trust_remote_code)
+    key = NewKey(key_id, scheme, secret_file, tenant, stored_model(detector_model))
+    rotates = context.info_name == "rotate"
+    for added in add_keys(config_path(config), source, key, activate=rotates):
+        if rotates:
+            print(f"Key {added} is new and active. Give the config to every detector. {_FOLLOW}")
+        else:
+            print(
+                f"Key {added} is on standby. Once every detector has it, run `dipmark keys activate {added}`."
+            )
 
 
 @keys.command()
@@ -90,7 +105,7 @@ def activate(key_id: KeyArgument, config: ConfigOption = None) -> None:
     from dipmark_vllm.keys.edits import activate_key
 
     activate_key(config_path(config), key_id)
-    print(f"Key {key_id} is active. Servers use it once they restart.")
+    print(f"Key {key_id} is active. {_FOLLOW}")
 
 
 @keys.command()
@@ -105,7 +120,23 @@ def retire(
     from dipmark_vllm.keys.edits import retire_key
 
     retire_key(config_path(config), key_id, force=force)
-    print(f"Key {key_id} is retired. Servers refuse it once they restart.")
+    print(f"Key {key_id} is retired. {_FOLLOW}")
+
+
+@keys.command()
+def repair(
+    tokenizer: Annotated[str, typer.Option(metavar="MODEL", help="Hub name or path of the model you serve.")],
+    config: ConfigOption = None,
+    revision: RevisionOption = None,
+    trust_remote_code: TrustOption = False,
+) -> None:
+    """Replace a wrongly converted tokenizer in the keys of a model. Their secrets stay."""
+    from dipmark_vllm.keys.edits import repair_keys
+    from dipmark_vllm.keys.tokenizers import Source
+
+    repaired = repair_keys(config_path(config), Source(tokenizer, Path(), revision, trust_remote_code))
+    print(f"These keys have a fresh copy of the tokenizer: {', '.join(repaired)}.")
+    print("Give the config and its tokenizers/ to every detector.")
 
 
 def register(app: typer.Typer) -> None:

@@ -1,32 +1,51 @@
 """The `dipmark` command. Each subcommand's module has `register(app)`."""
 
+import os
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
+from dipmark_vllm.display import printable
 from dipmark_vllm.errors import DipmarkError
 
 COMMANDS = (
+    "demo",
     "keygen",
     "keys",
     "serve",
-    "demo",
+    "tenants",
     "check",
+    "audit",
     "bench",
     "capacity",
     "detect",
     "calibrate",
     "verifier",
+    "analysts",
+    "signing",
+    "verify",
 )
 
 
 def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
     # Typer's own tracebacks can show local variables, which may hold a secret.
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    # Its Rich help shows a type beside every flag.
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"max_content_width": 110},
+    )
 
     @app.callback()
-    def dipmark() -> None:
+    def dipmark(
+        version: Annotated[
+            bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+        ] = False,
+    ) -> None:
         """Watermark what vLLM generates, and detect the mark."""
 
     for command in commands:
@@ -36,8 +55,31 @@ def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
 
 def main() -> None:
     named = tuple(word for word in sys.argv[1:2] if word in COMMANDS)  # start-up pays for one command only
+    if named == ("detect",):  # it multiplies no large matrices in NumPy, whose threads slow a short run
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        build_app(named or COMMANDS)(prog_name="dipmark")
+        try:
+            build_app(named or COMMANDS)(prog_name="dipmark")
+        finally:
+            sys.stdout.flush()
     except DipmarkError as error:
-        print(f"dipmark: {error}", file=sys.stderr)
-        sys.exit(2)
+        _fail(str(error))
+    except OSError as error:
+        # What could not be written is dropped, or Python would try again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if isinstance(error, BrokenPipeError):
+            sys.exit(1)
+        _fail(f"{error.filename or 'Cannot write the output'}: {error.strerror}")
+
+
+def _fail(message: str) -> None:
+    print(printable(f"dipmark: {message}"), file=sys.stderr)
+    sys.exit(2)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"dipmark-vllm {version('dipmark-vllm')}")
+        raise typer.Exit

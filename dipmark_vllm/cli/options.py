@@ -1,11 +1,40 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
+
+from dipmark_vllm.errors import DipmarkError
 
 ConfigOption = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", show_default="$DIPMARK_CONFIG", help="The key config."),
 ]
+UrlArgument = Annotated[
+    str, typer.Argument(metavar="URL", help="The server. Its API key goes in VLLM_API_KEY.")
+]
+ServedModelOption = Annotated[
+    str | None, typer.Option("--model", metavar="NAME", show_default="the first", help="The served model.")
+]
+PlotOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Save a plot: .png, .svg or .pdf.")]
+
+WithModelOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME|FOLDER|URL",
+        show_default="the key's detector_model",
+        help="Let this language model weigh the text, so that less of it is needed. A URL is a running vLLM.",
+    ),
+]
+NoModelOption = Annotated[bool, typer.Option("--no-model", help="Detect by count alone.")]
+SigningKeyOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", show_default="CONFIG.signing-key", help="The key that signs results."),
+]
+
+
+def model_choice(with_model: str | None, no_model: bool) -> str | Literal[False] | None:
+    if with_model is not None and no_model:
+        raise DipmarkError("Give --with-model or --no-model, not both.")
+    return False if no_model else with_model

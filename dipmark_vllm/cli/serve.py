@@ -1,14 +1,13 @@
 """`dipmark serve`."""
 
-import json
 import os
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dipmark_vllm.cli.options import ConfigOption
+from dipmark_vllm.cli.options import ConfigOption, NoModelOption, SigningKeyOption
+from dipmark_vllm.errors import DipmarkError
 
 
 def serve(
@@ -22,31 +21,46 @@ def serve(
     vllm_config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="vLLM's own YAML config.", show_default=False)
     ] = None,
-    detector: Annotated[
-        bool, typer.Option("--detector", help="Also serve POST /v1/watermark/detect; see docs/verifier.md.")
+    audit_log: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Append a line of JSON for each reply.", show_default=False),
+    ] = None,
+    keyed_drafts: Annotated[
+        bool, typer.Option("--keyed-drafts", help="Let a draft model use the key. It has not run on a GPU.")
     ] = False,
+    detector: Annotated[
+        bool, typer.Option("--detector", help="Also serve POST /v1/watermark/detect, with the model's help.")
+    ] = False,
+    no_model: NoModelOption = False,
+    signing_key: SigningKeyOption = None,
 ) -> None:
     """Start vLLM's OpenAI server with the watermark on.
 
-    It binds to 127.0.0.1 unless --host says otherwise. Without a GPU it runs on the CPU, and MODEL defaults to SmolLM2-135M-Instruct.
-    """  # noqa: E501
+    It binds to 127.0.0.1 unless --host says otherwise. Without a GPU it runs on the CPU, and MODEL
+    defaults to SmolLM2-135M-Instruct.
+    """
+    from dipmark_vllm.audit.log import AuditLog
     from dipmark_vllm.keys.config import KeyConfig, config_path
     from dipmark_vllm.launch.plan import plan_launch
+    from dipmark_vllm.plugin import variables
 
-    KeyConfig.load(config)  # fails in a moment, where vLLM would take a minute
-    plugins = ["dipmark", "dipmark_detector"] if detector else ["dipmark"]
-    launch = plan_launch(config_path(config), arguments or [], vllm_config, plugins)
-    story = {
-        "model": launch.model,
-        "messages": [{"role": "user", "content": "Tell me a story."}],
-        "max_tokens": 100,
+    # These fail in a moment, where vLLM would take a minute.
+    KeyConfig.load(config)
+    if audit_log:
+        AuditLog(audit_log)
+    if (no_model or signing_key) and not detector:
+        raise DipmarkError("--no-model and --signing-key go with --detector.")
+
+    settings = {
+        variables.AUDIT_LOG_VARIABLE: audit_log and audit_log.absolute(),
+        variables.KEYED_DRAFTS_VARIABLE: int(keyed_drafts),
+        variables.NO_MODEL_VARIABLE: int(no_model),
+        variables.SIGNING_KEY_VARIABLE: signing_key and signing_key.absolute(),
     }
-    print(
-        f"Starting vLLM{' on the CPU, which is slow' if launch.on_cpu else ''}. Once it is up, try:\n\n"
-        f"  curl {launch.url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
-        f"    -d {shlex.quote(json.dumps(story))}\n",
-        flush=True,
-    )
+    environment = {**os.environ, **{name: str(value) for name, value in settings.items() if value}}
+    plugins = ["dipmark", "dipmark_detector"] if detector else ["dipmark"]
+    yaml_flag = ["--config", str(vllm_config)] if vllm_config else []
+    launch = plan_launch(config_path(config), [*(arguments or []), *yaml_flag], plugins, environment)
     os.execve(launch.command[0], launch.command, launch.environment)
 
 

@@ -1,13 +1,15 @@
 """The canary: does a server's visible text carry the mark, and does it follow its policy?"""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from dipmark_vllm.connection import ServerError
 from dipmark_vllm.detect import Detector
 from dipmark_vllm.keys.config import KeyConfig, Policy
-from dipmark_vllm.measure.client import Client, ServerError, Status, visible_text
+from dipmark_vllm.measure.client import Client, Status
+from dipmark_vllm.reading.replies import has_reasoning, visible_text
 
 Outcome = Literal["marked", "unmarked", "refused"]
 
@@ -24,6 +26,7 @@ LEAST_TRACE = 0.01
 
 _REQUESTS = {None: "plain request", True: "opt-in", False: "opt-out"}
 _SUBJECTS = ("a lighthouse keeper", "a night porter", "a retired astronomer", "a ferry pilot", "a beekeeper")
+_ROLLOUT_HINT = "; if a new key is on its way, pass --rollout"
 _PROMPT_TOKENS = 128  # ample, with any chat template
 
 
@@ -44,25 +47,31 @@ class Canary:
     temperature: float | None = None  # None takes the server's, as most clients do
     seed: int | None = None
     chat: bool = True
+    rollout: bool = False
 
     def findings(self) -> Iterator[Finding]:
         _ = self.client.model  # a wrong URL, model or API key is bad input, not a finding
-        if status := self.client.status():
+        status = self.client.status()
+        tenant = self.config.tenants.get(status.tenant or "") if status else None
+        policy = (tenant.policy if tenant else None) or self.config.policy
+        if status:
             yield self._key_finding(status)
-            differs = f", but the config says {self.config.policy}" * (status.policy != self.config.policy)
+            differs = "" if status.policy == policy else f", but the config says {policy}"
             yield Finding("policy", not differs, f"{status.policy!r}{differs}")
-        for asked, expected in EXPECTED[self.config.policy].items():
+        for asked, expected in EXPECTED[policy].items():
             yield Finding(_REQUESTS[asked], *self._judge(asked, expected))
 
     def _key_finding(self, status: Status) -> Finding:
         key_id = status.key_in(self.config)
         if key_id is None:
             return Finding("key", False, str(status.key_problem(self.config)))
-        retired = self.config.keys[key_id].retired
-        state = "retired" if retired else "active" if key_id in self.config.active else "on standby"
-        return Finding(
-            "key", not retired, f"{key_id}, fingerprint {status.key_fingerprint}, {state} in the config"
-        )
+        state = self.config.state_of(key_id)
+        passed = state == "active" or (state == "standby" and self.rollout)
+        detail = f"{key_id}, fingerprint {status.key_fingerprint}, {state} in the config"
+        return Finding("key", passed, detail if passed or state == "retired" else f"{detail}{_ROLLOUT_HINT}")
+
+    def _standby(self) -> list[str]:
+        return [key_id for key_id in self.config.keys if self.config.state_of(key_id) == "standby"]
 
     def _judge(self, asked: bool | None, expected: Outcome) -> tuple[bool, str]:
         try:
@@ -76,7 +85,7 @@ class Canary:
             return False, str(error)
         if expected == "refused":
             return False, "served, but the policy says to refuse it"
-        return judge_texts(self.detector, texts, expected)
+        return judge_texts(self.detector, texts, expected, () if self.rollout else self._standby())
 
     def _reply(self, number: int, asked: bool | None) -> str:
         prompt = (
@@ -88,19 +97,21 @@ class Canary:
         weak = any(self.config.keys[key_id].scheme == "paper" for key_id in self.config.active)
         length = self.max_tokens or (1024 if weak else 256)
         choice = self._ask(prompt, length, fields)
-        if choice.get("finish_reason") == "length" and _has_reasoning(choice):
+        if choice.get("finish_reason") == "length" and has_reasoning(choice):
             choice = self._ask(prompt, length + REASONING_TOKENS, fields)
         return visible_text(choice)
 
     def _ask(self, prompt: str, tokens: int, fields: dict[str, Any]) -> dict[str, Any]:
-        if context := self.client.model_card.get("max_model_len"):
+        if context := self.client.card.get("max_model_len"):
             tokens = min(tokens, max(context - _PROMPT_TOKENS, context // 2))
         if self.chat:
             return self.client.chat(prompt, max_tokens=tokens, **fields)
         return self.client.complete(f"{prompt}\n\nOne morning,", max_tokens=tokens, **fields)
 
 
-def judge_texts(detector: Detector, texts: list[str], expected: Outcome) -> tuple[bool, str]:
+def judge_texts(
+    detector: Detector, texts: list[str], expected: Outcome, standby: Collection[str] = ()
+) -> tuple[bool, str]:
     """Whether `texts` are all marked or all unmarked, as `expected`, and the evidence."""
     *alone, together = detector.detect_many([*texts, "\n\n".join(texts)])
     evidence = f"{together.scored_tokens} tokens, log10 p = {together.log10_p:.1f}"
@@ -118,10 +129,6 @@ def judge_texts(detector: Detector, texts: list[str], expected: Outcome) -> tupl
         return False, f"no mark found in {blank} of {len(alone)} replies: check each replica"
     if retired := [each.key_id for each in found if each.key_retired]:
         return False, f"marked with key {retired[0]}, which is retired ({evidence})"
+    if stale := [each.key_id for each in found if each.key_id in standby]:
+        return False, f"marked with key {stale[0]}, which is not active ({evidence}){_ROLLOUT_HINT}"
     return True, f"marked with key {together.key_id} ({evidence})"
-
-
-def _has_reasoning(choice: dict[str, Any]) -> bool:
-    message = choice.get("message", {})
-    inline = visible_text(choice) != (message.get("content") or choice.get("text") or "")
-    return inline or bool(message.get("reasoning") or message.get("reasoning_content"))

@@ -7,7 +7,7 @@ from dipmark_vllm.keys.tokenizers import load_tokenizer
 from dipmark_vllm.measure.capacity.entropy import step_entropy
 from dipmark_vllm.measure.capacity.observation import LENGTHS, Observer, visible_span, word_ends
 from dipmark_vllm.measure.capacity.prompts import Prompt, read_prompts
-from dipmark_vllm.measure.client import visible_text
+from dipmark_vllm.reading.replies import visible_text
 from dipmark_vllm.scheme import History, Sampling, draw
 from tests.support import MODEL
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from dipmark_vllm.detect.detector import Detector, DetectorKey
+from dipmark_vllm.detect.comparisons import DetectorKey
+from dipmark_vllm.detect.detector import Detector
 from dipmark_vllm.keys.tokenizers import load_tokenizer
 from tests.adapters.test_transformers import tiny_model
 from tests.support import MODEL

@@ -5,11 +5,14 @@ from types import SimpleNamespace
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from dipmark_vllm.detect.detector import Detector, DetectorKey
+from dipmark_vllm.connection import ServerError
+from dipmark_vllm.detect.comparisons import DetectorKey
+from dipmark_vllm.detect.detector import Detector
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.measure.canary import Canary, judge_texts
-from dipmark_vllm.measure.client import Client, ServerError, visible_text
+from dipmark_vllm.measure.client import Client
+from dipmark_vllm.reading.replies import visible_text
 from dipmark_vllm.scheme import Watermark
 from tests.support import SECRET, dipmark, write_config
 
@@ -86,7 +89,7 @@ def test_a_model_that_marks_only_its_reasoning_fails(config_file, marked_ids):
         return {"message": {"content": f"<think>{reasoning}</think>{answer}"}, "finish_reason": "stop"}
 
     # No model that is small enough for these tests reasons.
-    client = SimpleNamespace(model="model", model_card={}, status=lambda: None, chat=chat)
+    client = SimpleNamespace(model="model", card={}, status=lambda: None, chat=chat)
     plain, opt_out = Canary(client, KeyConfig.load(config_file), detector).findings()
     assert (plain.passed, opt_out.passed) == (False, True)
     assert "no mark found" in plain.detail

@@ -1,7 +1,7 @@
 """The engine of `vllm bench serve`, as a process of its own: a job a line in, its replies a line out.
 
 That command takes many seconds to start and cannot set a field per request. This starts once for a whole
-sweep. It is the one user of vLLM outside plugin/, being a client that nothing in the package imports.
+sweep.
 """
 
 import asyncio

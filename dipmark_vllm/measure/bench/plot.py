@@ -1,7 +1,5 @@
 """A load test's figures against concurrency."""
 
-from pathlib import Path
-
 from matplotlib.figure import Figure
 
 from dipmark_vllm.measure.bench.results import ARMS, Report, Spread
@@ -9,7 +7,7 @@ from dipmark_vllm.measure.bench.results import ARMS, Report, Spread
 _COLOURS = {"off": "0.45", "on": "C0", "mix": "C1"}
 
 
-def plot(report: Report, path: Path) -> None:
+def plot(report: Report) -> Figure:
     figure = Figure(figsize=(9, 6), layout="constrained")
     title = f"{report.model}, {report.plan['output_tokens']} tokens a reply"
     figure.suptitle(title, fontsize=11, parse_math=False)
@@ -47,4 +45,4 @@ def plot(report: Report, path: Path) -> None:
             axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     for axes in (first_token, per_token):
         axes.set_xlabel("concurrent streams")
-    figure.savefig(path, dpi=110)
+    return figure

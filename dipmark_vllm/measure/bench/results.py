@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dipmark_vllm.detect import Detector
-from dipmark_vllm.detect.batch import Batch
+from dipmark_vllm.detect.comparisons import Batch
 from dipmark_vllm.keys.config import Policy
 from dipmark_vllm.measure.bench.process import Reply
 
@@ -138,7 +138,8 @@ def _detected(replies: list[list[int]], detector: Detector) -> Detected | None:
     if not replies:
         return None
     pooled = list(chain.from_iterable(replies))[:_POOLED_TOKENS]
-    *alone, together = detector.p_values(Batch([*replies, pooled], _ANY_TOKEN_ID)).tolist()
+    batch = Batch([*replies, pooled], detector.keys, _ANY_TOKEN_ID)
+    *alone, together = batch.p_values(detector.passage_search)[0].tolist()
     return Detected(len(replies), sum(p <= detector.threshold for p in alone), together)
 
 

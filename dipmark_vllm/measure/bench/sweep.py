@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, Literal
 
+from dipmark_vllm.connection import ServerError
 from dipmark_vllm.detect import Detector
 from dipmark_vllm.keys.config import KeyConfig, Policy
 from dipmark_vllm.measure.bench.process import Reply, load_generator
 from dipmark_vllm.measure.bench.results import Arm, Report, Run, summarise
-from dipmark_vllm.measure.client import Client, ServerError, toggle
+from dipmark_vllm.measure.client import Client, toggle
 
 WARM_UP_TOKENS = 8
 

@@ -5,17 +5,19 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 from dipmark_vllm.detect import Detector
+from dipmark_vllm.detect.loading import ModelChoice
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.measure.capacity.entropy import step_entropy
 from dipmark_vllm.measure.capacity.observation import Observation, Observer, visible_span
 from dipmark_vllm.measure.capacity.prompts import Prompt
 from dipmark_vllm.measure.capacity.run import Cell, Run
-from dipmark_vllm.measure.client import Client, ServerError, toggle, visible_text
+from dipmark_vllm.measure.client import Client, toggle
+from dipmark_vllm.models.remote import RemoteModel
+from dipmark_vllm.reading.replies import visible_text
 from dipmark_vllm.scheme import Sampling
 
 TOP_LOGPROBS = 20  # vLLM's default --max-logprobs
@@ -38,15 +40,22 @@ class Plan:
 
 
 def measure(
-    client: Client, config_path: Path | None, plan: Plan, advance: Callable[[], None] = lambda: None
+    client: Client,
+    config: KeyConfig,
+    plan: Plan,
+    helper: ModelChoice = None,
+    advance: Callable[[], None] = lambda: None,
 ) -> Run:
     """A request that fails is left out and counted, and the others go on."""
-    config, detector = KeyConfig.load(config_path), Detector.from_config(config_path)
+    detector = Detector.from_config(config, model=False)
     model, status = client.model, client.status()
     if status and (problem := status.key_problem(config)):
         raise DipmarkError(problem)
     key_ids = [i for i, key in config.keys.items() if status and key.fingerprint == status.key_fingerprint]
-    observers = [Observer(detector, key) for key in detector.keys if key.id in (key_ids or config.active)]
+    helped = _with_model(client, config, helper)
+    observers = [
+        Observer(detector, key, helped) for key in detector.keys if key.id in (key_ids or config.active)
+    ]
     fields = toggle(True, status.policy if status else "default-off") | {
         "max_tokens": plan.max_tokens,
         "logprobs": True,
@@ -61,7 +70,7 @@ def measure(
         try:
             choice = client.chat(prompt.text, **asdict(sampling), **fields)
             return _observe(choice, identity[prompt], sampling, observers)
-        except ServerError as error:
+        except DipmarkError as error:
             return str(error)
         finally:
             advance()
@@ -90,9 +99,24 @@ def measure(
         top_p=plan.top_p,
         top_k=plan.top_k,
         max_tokens=plan.max_tokens,
+        detector_model=next(key.model.name for key in helped.keys if key.model) if helped else None,
         left_out=left_out,
         cells=[Cell(group=group, temperature=t, replies=cells[group, t]) for group, t in sorted(cells)],
     )
+
+
+def _with_model(client: Client, config: KeyConfig, helper: ModelChoice) -> Detector | None:
+    """Unless a model is named, here or by a key, the server's own is at hand."""
+    if helper is False:
+        return None
+    if helper is None and not any(key.detector_model for key in config.keys.values()):
+        try:
+            return Detector.from_config(config, model=RemoteModel(client.url, client.model))
+        except DipmarkError as error:
+            raise DipmarkError(
+                f"The server cannot be the detector's model; pass --no-model. {error}"
+            ) from None
+    return Detector.from_config(config, model=helper)
 
 
 def _observe(

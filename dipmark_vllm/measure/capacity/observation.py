@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 import numpy as np
@@ -11,8 +11,10 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt
 from tokenizers import Tokenizer
 
 from dipmark_vllm.detect import Detector
-from dipmark_vllm.detect.detector import DetectorKey
-from dipmark_vllm.detect.evidence import Evidence
+from dipmark_vllm.detect.comparisons import DetectorKey
+from dipmark_vllm.detect.evidence import count_evidence
+from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.models.prefixes import PrefixReader
 
 # The lengths, in tokens and in words, at which a reply is cut and given to the detector.
 LENGTHS = tuple(base << power for power in range(14) for base in (4, 5, 6, 7))
@@ -22,7 +24,13 @@ _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 _PIECE = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 
 
-class Observation(BaseModel):
+class Verdicts(BaseModel):
+    detected: bool
+    detected_by_tokens: list[bool]  # at each of LENGTHS that the reply reaches
+    detected_by_words: list[bool]
+
+
+class Observation(Verdicts):
     model_config = ConfigDict(allow_inf_nan=False)
 
     prompt: int  # replies to one prompt are resampled together
@@ -33,9 +41,7 @@ class Observation(BaseModel):
     repeated: NonNegativeInt  # those whose texture key had occurred before
     signal: float  # green outcomes beyond chance, in the generated ids
     text_signal: float  # the same, once the text is tokenised again
-    detected: bool
-    detected_by_tokens: list[bool]  # at each of LENGTHS that the reply reaches
-    detected_by_words: list[bool]
+    with_model: Verdicts | None = None  # the others are by count
 
 
 def word_ends(text: str) -> list[int]:
@@ -58,15 +64,22 @@ def visible_span(tokenizer: Tokenizer, ids: list[int], text: str) -> slice | Non
 
 @dataclass(frozen=True)
 class Observer:
+    """`detector` is the one by count, and `helped` the same with a model."""
+
     detector: Detector
     key: DetectorKey
+    helped: Detector | None = None
 
     def observe(self, prompt: int, text: str, ids: Sequence[int], entropy: float) -> Observation:
         """`ids` are the generated tokens that spell `text`, and `entropy` is their total."""
-        encoding, words = self.key.tokenizer.encode(text, add_special_tokens=False), word_ends(text)
+        encoding = self.key.tokenizer.encode(text, add_special_tokens=False)
+        words = word_ends(text)
+        cuts = _cuts(text, [end for _, end in encoding.offsets]), _cuts(text, words)
+        helped = None if self.helped is None else _reading_prefixes_once(self.helped)
         mark = self.key.watermark
-        evidence = Evidence(mark, [np.array(each, np.uint32) for each in (ids, encoding.ids)], search=False)
-        signal, text_signal = evidence.green - evidence.trials * mark.green_chance
+        evidence = count_evidence(mark, [np.array(ids), np.array(encoding.ids)])
+        scored = evidence.statistic.positions.counts
+        signal, text_signal = evidence.totals - scored * mark.trials_per_token * mark.green_chance
         keyed = max(len(ids) - mark.window, 0)
         return Observation(
             prompt=prompt,
@@ -74,16 +87,29 @@ class Observer:
             words=len(words),
             entropy=round(entropy, 3),
             keyed=keyed,
-            repeated=keyed - int(evidence.scored[0]),
+            repeated=keyed - int(scored[0]),
             signal=signal,
             text_signal=text_signal,
-            detected=self._detected([text])[0],
-            detected_by_tokens=self._detected(_cuts(text, [end for _, end in encoding.offsets])),
-            detected_by_words=self._detected(_cuts(text, words)),
+            with_model=None if helped is None else _verdicts(helped, text, *cuts),
+            **dict(_verdicts(self.detector, text, *cuts)),
         )
 
-    def _detected(self, texts: list[str]) -> list[bool]:
-        return [result.verdict == "watermarked" for result in self.detector.detect_many(texts)]
+
+def _verdicts(detector: Detector, text: str, by_tokens: list[str], by_words: list[str]) -> Verdicts:
+    results = detector.detect_batch([text, *by_tokens, *by_words])
+    if errors := [result.error for result in results if result.error]:
+        raise DipmarkError(f"The detector failed: {errors[0]}")
+    whole, *found = (result.verdict == "watermarked" for result in results)
+    return Verdicts(
+        detected=whole, detected_by_tokens=found[: len(by_tokens)], detected_by_words=found[len(by_tokens) :]
+    )
+
+
+def _reading_prefixes_once(detector: Detector) -> Detector:
+    readers = {key.model: PrefixReader(key.model) for key in detector.keys if key.model is not None}
+    return replace(
+        detector, keys=tuple(replace(key, model=key.model and readers[key.model]) for key in detector.keys)
+    )
 
 
 def _cuts(text: str, ends: list[int]) -> list[str]:

@@ -1,20 +1,23 @@
 """A run's detection rate by length, one row of panels a group."""
 
-from pathlib import Path
-
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, ScalarFormatter
 
+from dipmark_vllm.display import printable
 from dipmark_vllm.measure.capacity.estimates import LEVELS, UNITS
 from dipmark_vllm.measure.capacity.run import Run
-from dipmark_vllm.measure.capacity.table import describe, printable
+from dipmark_vllm.measure.capacity.table import describe
 
 
-def plot(path: Path, run: Run, before: Run | None = None) -> None:
+def plot(run: Run, before: Run | None = None) -> Figure:
     groups = list(dict.fromkeys(cell.group for cell in run.cells))
     temperatures = sorted({cell.temperature for cell in run.cells})
     figure = Figure(figsize=(9, 0.6 + 2.6 * len(groups)), layout="constrained")
-    title = describe(run) + (f"\ndashed: {describe(before)}" if before else "")
+    title = describe(run)
+    if run.detector_model:
+        title += printable(f"\nsolid: by count; dotted: with {run.detector_model}")
+    if before:
+        title += f"\ndashed: by count, {describe(before)}"
     figure.suptitle(title, fontsize=10, parse_math=False)
     panels = figure.subplots(len(groups), len(UNITS), sharey=True, squeeze=False)
     for cell in run.cells:
@@ -27,6 +30,10 @@ def plot(path: Path, run: Run, before: Run | None = None) -> None:
             axes.fill_between(
                 lengths, [r.low for r in curve], [r.high for r in curve], color=colour, alpha=0.12, lw=0
             )
+            if helped := cell.detection_with_model.get(unit):
+                axes.plot(
+                    [rate.length for rate in helped], [rate.value for rate in helped], colour + ":", lw=2
+                )
             if earlier:
                 curve = earlier.detection[unit]
                 axes.plot([rate.length for rate in curve], [rate.value for rate in curve], colour + "--")
@@ -41,4 +48,4 @@ def plot(path: Path, run: Run, before: Run | None = None) -> None:
             axes.grid(alpha=0.3)
         row[0].set_ylabel("detected")
         row[0].legend(loc="upper left", frameon=False)
-    figure.savefig(path, dpi=110)
+    return figure

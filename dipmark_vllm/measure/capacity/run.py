@@ -10,6 +10,10 @@ from dipmark_vllm.measure.capacity.estimates import Estimate, Rate, Unit, estima
 from dipmark_vllm.measure.capacity.observation import Observation
 from dipmark_vllm.measure.capacity.prompts import read_text
 
+WITH_MODEL = "_with_model"  # the ending of a figure's name, for the second detector
+
+_OF_DETECTION = ("replies_detected", "tokens_for_", "words_for_")
+
 
 class Cell(BaseModel):
     """One group of prompts at one temperature. Cells are never pooled: no deployment is their average."""
@@ -18,11 +22,28 @@ class Cell(BaseModel):
     temperature: float
     figures: dict[str, Estimate] = {}
     detection: dict[Unit, list[Rate]] = {}
+    detection_with_model: dict[Unit, list[Rate]] = {}
     ratio_to_before: dict[str, Estimate] | None = None
     replies: list[Observation] = Field(min_length=1)
 
     def model_post_init(self, _: object) -> None:
         self.figures, self.detection = estimate(self.replies)
+        if helped := self.as_the_model_saw():
+            figures, self.detection_with_model = estimate(helped)
+            self.figures |= _of_the_model(figures)
+
+    def as_the_model_saw(self) -> list[Observation]:
+        """The replies with the second detector's verdicts. It is empty where there was none."""
+        return [reply.model_copy(update=dict(reply.with_model)) for reply in self.replies if reply.with_model]
+
+    def ratios_to(self, earlier: "Cell") -> dict[str, Estimate]:
+        by_count = ratios(earlier.replies, self.replies)
+        before, after = earlier.as_the_model_saw(), self.as_the_model_saw()
+        return by_count | _of_the_model(ratios(before, after)) if before and after else by_count
+
+
+def _of_the_model(figures: dict[str, Estimate]) -> dict[str, Estimate]:
+    return {name + WITH_MODEL: figure for name, figure in figures.items() if name.startswith(_OF_DETECTION)}
 
 
 class Run(BaseModel):
@@ -33,6 +54,7 @@ class Run(BaseModel):
     top_p: float
     top_k: int
     max_tokens: int
+    detector_model: str | None = None
     left_out: dict[str, int] = {}  # how many replies, by cause
     cells: list[Cell] = Field(min_length=1)
 
@@ -49,4 +71,4 @@ class Run(BaseModel):
     def compare_with(self, before: "Run | None") -> None:
         for cell in self.cells:
             earlier = before.cell(cell.group, cell.temperature) if before else None
-            cell.ratio_to_before = ratios(earlier.replies, cell.replies) if earlier else None
+            cell.ratio_to_before = cell.ratios_to(earlier) if earlier else None

@@ -7,8 +7,9 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from dipmark_vllm.display import printable
 from dipmark_vllm.measure.capacity.estimates import LEVELS, UNITS, Estimate, Rate
-from dipmark_vllm.measure.capacity.run import Cell, Run
+from dipmark_vllm.measure.capacity.run import WITH_MODEL, Cell, Run
 
 _ROWS = {
     "entropy_per_token": ("Entropy, nats a token", ".2f"),
@@ -17,15 +18,15 @@ _ROWS = {
     "retokenising_loss": ("Lost to re-tokenising", ".1%"),
     "tokens_per_reply": ("Tokens a reply", ".0f"),
     "words_per_reply": ("Words a reply", ".0f"),
+}
+_DETECTION_ROWS = {
     "replies_detected": ("Whole replies detected", ".0%"),
     **{f"{u}_for_{level}": (f"{u.title()} to detect {level}%", ".0f") for u in UNITS for level in LEVELS},
 }
+for _name, (_label, _style) in _DETECTION_ROWS.items():
+    _ROWS[_name] = _label, _style
+    _ROWS[_name + WITH_MODEL] = "  with the model", _style
 _SHOWN_CAUSES = 5
-
-
-def printable(label: str) -> str:
-    """Names come from files and servers, and must not steer a terminal."""
-    return "".join(character if character.isprintable() else "\ufffd" for character in label)
 
 
 def describe(run: Run) -> str:
@@ -37,6 +38,10 @@ def render(run: Run, before: Run | None = None) -> Iterator[RenderableType]:
     if before:
         yield Text(f"Before: {describe(before)}")
     yield Text(f"{'Now:    ' if before else ''}{describe(run)}")
+    if run.detector_model:
+        yield Text(
+            printable(f"Detection is by count, except in the rows with the model, {run.detector_model}.")
+        )
     for cell in run.cells:
         earlier = before.cell(cell.group, cell.temperature) if before else None
         counts = f"{len(cell.replies)} replies" + (f", {len(earlier.replies)} before" if earlier else "")
@@ -58,17 +63,18 @@ def _table(cell: Cell, earlier: Cell | None) -> Table:
     for heading in ("", "Before", "Now", "Now / before") if earlier else ("", ""):
         table.add_column(heading)
     for name, (label, style) in _ROWS.items():
-        row = [_figure(each.figures[name], style, _beyond(each, name)) for each in cells]
+        if name not in cell.figures:
+            continue
+        row = [_figure(each.figures.get(name), style, _beyond(each, name)) for each in cells]
         if cell.ratio_to_before:
-            row.append(_figure(cell.ratio_to_before[name], ".2f"))
+            row.append(_figure(cell.ratio_to_before.get(name), ".2f"))
         table.add_row(label, *row)
     for unit in UNITS:
         for index, rate in enumerate(cell.detection[unit]):
-            if rate.length >= 32 and rate.length.bit_count() == 1:
-                rates = (each.detection[unit][index : index + 1] for each in cells)
-                table.add_row(
-                    f"Detected at {rate.length} {unit}", *(_figure(r[0], ".0%") if r else "" for r in rates)
-                )
+            is_round_length = rate.length >= 32 and rate.length.bit_count() == 1
+            if is_round_length:
+                rates = (next(iter(each.detection[unit][index:]), None) for each in cells)
+                table.add_row(f"Detected at {rate.length} {unit}", *(_figure(each, ".0%") for each in rates))
     return table
 
 
@@ -77,9 +83,13 @@ def _beyond(cell: Cell, name: str) -> str | None:
     return f">{curve[-1].length}" if curve else None
 
 
-def _figure(figure: Estimate | Rate, style: str, beyond: str | None = None) -> str:
-    value, low, high = (
-        beyond or "n/a" if number is None else format(number, style)
-        for number in (figure.value, figure.low, figure.high)
-    )
-    return value if figure.low is None else f"{value} ({low.rstrip('%')}–{high.rstrip('%')})"
+def _figure(figure: Estimate | Rate | None, style: str, beyond: str | None = None) -> str:
+    if figure is None:
+        return ""
+
+    def shown(number: float | None) -> str:
+        return (beyond or "n/a") if number is None else format(number, style)
+
+    if figure.low is None:
+        return shown(figure.value)
+    return f"{shown(figure.value)} ({shown(figure.low).rstrip('%')}–{shown(figure.high).rstrip('%')})"

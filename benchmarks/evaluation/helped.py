@@ -1,0 +1,116 @@
+"""Detection with a language model's help: ours, by the product's own statistic, and Gumbel's, as
+the fair rival."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from scipy import special
+from vllm.v1.watermarking import PhiloxPRF
+
+from benchmarks.evaluation.arms import ARMS, Floats
+from benchmarks.evaluation.estimators import chained_median
+from benchmarks.evaluation.generate import Reply
+from benchmarks.evaluation.studies import SMALL
+from dipmark_vllm.detect import Detection, Detector
+from dipmark_vllm.detect.comparisons import COUNT_SHARE, DetectorKey
+from dipmark_vllm.detect.evidence import Evidence, count_evidence
+from dipmark_vllm.detect.model_score import ModelScore, weighted_candidates
+from dipmark_vllm.detect.windows import LONG_TEXT, WHOLE_TEXT_SHARE
+from dipmark_vllm.keys.tokenizers import load_tokenizer
+from dipmark_vllm.models import LanguageModel, Predictions
+from dipmark_vllm.scheme import scored_positions
+
+Edit = Callable[[Reply], list[int]]
+
+# A candidate's score from its keyed uniform, with that score's mean, variance and third cumulant.
+GUMBEL_SCORES: dict[str, tuple[Callable[[Floats], Floats], float, float, float]] = {
+    "exponential": (lambda u: -np.log1p(-u), 1.0, 1.0, 2.0),
+    "Gumbel": (lambda u: -np.log(-np.log(u)), np.euler_gamma, np.pi**2 / 6, 2 * special.zeta(3)),
+    "normal": (special.ndtri, 0.0, 1.0, 0.0),
+}
+
+
+def read(
+    model: LanguageModel, replies: Sequence[Reply], edit: Edit | None
+) -> list[tuple[np.ndarray, Predictions]]:
+    texts = [np.array(edit(reply) if edit else reply.ids, np.uint32) for reply in replies]
+    return list(zip(texts, model.read(texts, [None] * len(texts)), strict=True))
+
+
+def layered_terms(key: int, ids: np.ndarray, predictions: Predictions) -> Floats:
+    """[4, tokens]: the model's score and its variance, the green count, and whether the token is scored."""
+    count = count_evidence(ARMS["layered"].watermark(key), [ids])
+    positions = count.statistic.positions
+    walk = Evidence(ModelScore(positions, predictions), count.watermark, search=False).walk(0)
+    terms = np.zeros((4, len(ids)))
+    terms[:, positions.places] = (
+        np.diff(walk.sums),
+        np.diff(walk.variances),
+        count.scores,
+        np.ones(len(count.scores)),
+    )
+    return terms
+
+
+def layered_log_p(score: Floats, variance: Floats, green: Floats, scored: Floats) -> Floats:
+    """With the detector's shares. The normal tail stands in for its exact one, as millions are needed."""
+    by_model = special.log_ndtr(-score / np.sqrt(variance.clip(min=1e-9))) - np.log(1 - COUNT_SHARE)
+    by_count = ARMS["layered"].log_p(green, scored) - np.log(COUNT_SHARE)
+    return np.minimum(by_model, by_count) - np.log(WHOLE_TEXT_SHARE) * (scored >= LONG_TEXT)
+
+
+def layered_tokens(model: LanguageModel, replies: Sequence[Reply], edit: Edit | None = None) -> Floats:
+    texts = read(model, replies, edit)
+    terms = [layered_terms(reply.key, *text) for reply, text in zip(replies, texts, strict=True)]
+    return chained_median(replies, terms, layered_log_p)
+
+
+def gumbel_terms(key: int, ids: np.ndarray, predictions: Predictions, score: str) -> Floats:
+    """[3, tokens]: our weights on Gumbel's keyed values, and that sum's second and third cumulants."""
+    arm = ARMS["gumbel"]
+    padded = np.concatenate([np.full(arm.window, -1), ids.astype(np.int64)])
+    places = scored_positions(padded, arm.window)
+    terms = np.zeros((3, len(ids)))
+    if not len(places):
+        return terms
+    with_padding = Predictions.joined([Predictions.certain(arm.window), predictions])
+    candidates, weights = weighted_candidates(padded, places, arm.window, with_padding)
+    contexts = padded[places[:, None] - np.arange(arm.window, 0, -1)]
+    uniforms = (
+        PhiloxPRF(arm.key(key)).uniform(torch.tensor(contexts), torch.tensor(candidates)).double().numpy()
+    )
+    scorer, mean, variance, skew = GUMBEL_SCORES[score]
+    excess = scorer(uniforms.clip(1e-9, 1 - 1e-9)) - mean
+    sums = (weights * excess).sum(1), variance * (weights**2).sum(1), skew * (weights**3).sum(1)
+    terms[:, places - arm.window] = sums
+    return terms
+
+
+def gumbel_log_p(score: Floats, variance: Floats, third: Floats) -> Floats:
+    """A gamma tail with the same three cumulants. It pays for no second statistic and no search."""
+    variance = variance.clip(min=1e-9)
+    skewness = (third / variance**1.5).clip(min=1e-2)
+    shape = 4 / skewness**2
+    point = shape + score / np.sqrt(variance) * np.sqrt(shape)
+    return np.log(special.gammaincc(shape, point.clip(min=0)).clip(min=1e-300))
+
+
+def gumbel_tokens(model: LanguageModel, replies: Sequence[Reply], edit: Edit | None = None) -> Floats:
+    """The best of the scores, chosen on these very replies, which favours the rival."""
+    texts = list(zip(replies, read(model, replies, edit), strict=True))
+    by_score = ([gumbel_terms(reply.key, *text, score) for reply, text in texts] for score in GUMBEL_SCORES)
+    return min(
+        (chained_median(replies, terms, gumbel_log_p) for terms in by_score), key=lambda draws: draws[0]
+    )
+
+
+def detections(model: LanguageModel | None, replies: Sequence[Reply]) -> list[Detection]:
+    """What `dipmark detect` says of each whole reply's text."""
+    tokenizer = load_tokenizer(SMALL)
+    return [
+        Detector((DetectorKey("key", ARMS[reply.arm].watermark(reply.key), tokenizer, model=model),)).detect(
+            tokenizer.decode(reply.ids)
+        )
+        for reply in replies
+    ]

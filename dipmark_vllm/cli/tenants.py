@@ -1,0 +1,56 @@
+"""`dipmark tenants`: clients that have a key and a policy of their own."""
+
+from typing import Annotated
+
+import typer
+
+from dipmark_vllm.cli.holders import NameArgument, add_common_commands, show_api_key
+from dipmark_vllm.cli.listing import JsonRowsOption, print_rows
+from dipmark_vllm.cli.options import ConfigOption
+from dipmark_vllm.keys.config import KeyConfig, Policy, config_path
+
+tenants = typer.Typer(no_args_is_help=True, help="Give clients their own key, policy and API key.")
+
+
+@tenants.command()
+def add(
+    name: NameArgument,
+    config: ConfigOption = None,
+    policy: Annotated[
+        Policy | None, typer.Option(show_default="the config's", help="Its own policy.")
+    ] = None,
+    shared_key: Annotated[bool, typer.Option("--shared-key", help="Make it no key of its own.")] = False,
+) -> None:
+    """Add a tenant with an active key, and print its API key. From then on, every client needs one."""
+    from dipmark_vllm.keys.holders import add_tenant
+
+    api_key, key_ids = add_tenant(config_path(config), name, policy, own_key=not shared_key)
+    for key_id in key_ids:
+        typer.echo(f"Key {key_id} is new and active. Give the config to every detector.", err=True)
+    show_api_key(name, api_key)
+
+
+@tenants.command("list")
+def list_tenants(config: ConfigOption = None, as_json: JsonRowsOption = False) -> None:
+    """Show each tenant's policy and active keys."""
+    loaded = KeyConfig.load(config)
+    rows = [
+        {
+            "tenant": name,
+            "policy": tenant.policy or loaded.policy,
+            "api_keys": len(tenant.api_key_sha256),
+            "active": " ".join(key_id for key_id in loaded.active if loaded.keys[key_id].tenant == name)
+            or None,
+        }
+        for name, tenant in loaded.tenants.items()
+    ]
+    print_rows(
+        rows, {"tenant": "tenant", "policy": "policy", "api_keys": "API keys", "active": "own key"}, as_json
+    )
+
+
+add_common_commands(tenants, "tenants")
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(tenants, name="tenants")
