@@ -13,6 +13,8 @@ COPY server/one-gpu.yaml server/tensor-parallel.yaml /etc/vllm/
 
 # The image holds no key. Unless one is mounted here, the server does not start.
 ENV DIPMARK_CONFIG=/etc/dipmark/dipmark.toml
+# Without a GPU it stops, and does not fall back to the CPU.
+ENV VLLM_TARGET_DEVICE=cuda
 EXPOSE 8000
 ENTRYPOINT ["dipmark", "serve"]
 CMD ["--vllm-config", "/etc/vllm/one-gpu.yaml", "--host", "0.0.0.0"]

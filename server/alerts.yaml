@@ -1,12 +1,17 @@
-# Prometheus alert rules. docs/deployment.md says what to do about each.
+# Prometheus alert rules. docs/operate.md says what to do about each.
 groups:
   - name: dipmark
     rules:
       # Also fires when the plugin is gone, and its metrics with it. If you run other vLLM servers that
-      # should not mark, leave them out with a selector on the first metric.
+      # should not mark, leave them out with a selector on vLLM's metric. A detector's scoring requests
+      # generate one token each, which does not count.
       - alert: DipmarkNothingMarked
         expr: |
-          sum by (job, instance) (increase(vllm:generation_tokens_total[15m])) > 1000
+          sum by (job, instance) (increase(vllm:generation_tokens_total[15m]))
+          - (
+            sum by (job, instance) (increase(dipmark_requests_total{outcome="scoring"}[15m]))
+            or 0 * sum by (job, instance) (vllm:generation_tokens_total)
+          ) > 1000
           unless sum by (job, instance) (increase(dipmark_tokens_total{outcome="marked"}[15m])) > 0
         for: 10m
         labels: {severity: critical}
@@ -36,12 +41,33 @@ groups:
 
       - alert: DipmarkManyUnmarked
         expr: |
-          sum by (job, outcome) (increase(dipmark_requests_total{outcome=~"opted_out|unmarkable"}[1h]))
-          / on (job) group_left () (sum by (job) (increase(dipmark_requests_total[1h])) > 100) > 0.1
+          sum by (job, outcome) (increase(dipmark_requests_total{outcome=~"opted_out|unmarkable|below_floor"}[1h]))
+          / on (job) group_left () (sum by (job) (increase(dipmark_requests_total{outcome!="scoring"}[1h])) > 100)
+          > 0.1
         for: 30m
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests go unmarked, as {{ $labels.outcome }}."
+
+      - alert: DipmarkAuditRecordsLost
+        expr: sum by (job, instance) (increase(dipmark_audit_lost_total[10m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} serves replies that its audit log does not record."
+
+      - alert: DipmarkConfigBroken
+        expr: max by (job, instance) (dipmark_config_broken) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the key config, and keeps the last good one."
+
+      - alert: DipmarkKeysPending
+        expr: max by (job, instance) (dipmark_keys_pending) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "An engine behind {{ $labels.instance }} lacks a key of the config."
 
       # These two need kube-state-metrics. One bad replica of several fails only some runs of the canary.
       - alert: DipmarkCanaryFailed

@@ -1,16 +1,21 @@
-# Push the image of server/Dockerfile to your registry, name it in both `image` lines, and then:
+# Push the image of server/Dockerfile to your registry, name it in every `image` line, and then:
 #
 #   kubectl create secret generic dipmark-keys --from-file=dipmark.toml
 #   kubectl create secret generic dipmark-api-key --from-literal=api-key="$(openssl rand -hex 24)"
 #   kubectl apply -f server/kubernetes.yaml
 #
-# No pod starts without both Secrets.
+# Add a --from-file for each secret file that the config names. No pod starts without both Secrets. A change
+# to dipmark-keys reaches the running pods, so a new key needs no restart.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: dipmark
 spec:
   replicas: 1
+  progressDeadlineSeconds: 2400  # longer than the start-up probe
+  strategy:
+    # An old pod goes first. A new one would otherwise wait for ever for a GPU that no node has to spare.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app: dipmark}
   template:
@@ -83,6 +88,14 @@ spec:
         spec:
           automountServiceAccountToken: false
           restartPolicy: Never
+          initContainers:  # the Secret's mount hides the image's tokenizers, so they are copied out
+            - name: tokenizers
+              image: registry.example.com/dipmark-vllm:0.1.0
+              command: [cp, -R, /etc/dipmark/tokenizers/., /tokenizers]
+              securityContext:
+                allowPrivilegeEscalation: false
+              volumeMounts:
+                - {name: tokenizers, mountPath: /tokenizers}
           containers:
             - name: check
               image: registry.example.com/dipmark-vllm:0.1.0
@@ -95,8 +108,11 @@ spec:
                 requests: {cpu: 250m, memory: 512Mi}
               securityContext:
                 allowPrivilegeEscalation: false
-              volumeMounts:  # the one file, so that the image's tokenizers stay in sight
-                - {name: keys, mountPath: /etc/dipmark/dipmark.toml, subPath: dipmark.toml, readOnly: true}
+              volumeMounts:
+                - {name: keys, mountPath: /etc/dipmark, readOnly: true}
+                - {name: tokenizers, mountPath: /etc/dipmark/tokenizers, readOnly: true}
           volumes:
             - name: keys
               secret: {secretName: dipmark-keys, defaultMode: 256}
+            - name: tokenizers
+              emptyDir: {}

@@ -8,3 +8,4 @@ tensor-parallel-size: 4
 max-model-len: 32768
 max-num-seqs: 256
 reasoning-parser: qwen3
+worker-cls: dipmark_vllm.plugin.worker.Worker  # named, so that a missing GPU stops the server

@@ -36,7 +36,7 @@ def server(tmp_path_factory):
     config = write_config(tmp_path_factory.mktemp("server") / "dipmark.toml")
     # Small blocks, so that short prompts reach the prefix cache.
     tools = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    with serving(config, "--block-size", 32, *tools) as running:
+    with serving(config, "--block-size", 32, *tools, VLLM_PLUGINS="dipmark_detector") as running:
         yield running
 
 

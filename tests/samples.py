@@ -8,6 +8,7 @@ from tests.support import DATA, program
 from tests.texts import marked_ids, word_tokens
 
 FROZEN = DATA / "format1"
+JOURNEYS = DATA / "journeys"
 # Written by SmolLM2-135M-Instruct under `dipmark serve`, with the tests' secret.
 REPLIES = [json.loads(line) for line in (FROZEN / "replies.jsonl").read_text("utf-8").splitlines()]
 MARKED = REPLIES[0]["text"]
@@ -24,9 +25,9 @@ def parsed(output):
 
 
 @contextmanager
-def browser_page():
+def browser_page(**options):
     from playwright.sync_api import sync_playwright
 
     chromium = program("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium).new_page()
+        yield playwright.chromium.launch(executable_path=chromium).new_page(**options)

@@ -1,5 +1,6 @@
 """The real vLLM server, on the CPU in float32."""
 
+import json
 import os
 import subprocess
 from contextlib import contextmanager
@@ -24,6 +25,9 @@ class Server:
     log: Path
     process: subprocess.Popen
 
+    def audit_records(self):
+        return [json.loads(line) for line in audit_log_of(self.config).read_text().splitlines()]
+
     def metric(self, name, **labels):
         """The sum of a metric's samples that have these labels."""
         families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics").text)
@@ -31,10 +35,19 @@ class Server:
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
+def audit_log_of(config):
+    return config.with_name("audit.jsonl")
+
+
+def on_the_cpu(**environment):
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": "", **environment}
+
+
 @contextmanager
 def serving(config, *arguments, **environment):
     log = config.with_name("server.log")
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **environment}
-    with local_server(config, log, [*map(str, arguments)], environment) as (launch, process):
-        client = openai.OpenAI(base_url=f"{launch.url}/v1", api_key="unused", max_retries=0)
-        yield Server(launch.url, config, launch.model, client, log, process)
+    environment = on_the_cpu(DIPMARK_AUDIT_LOG=str(audit_log_of(config)), **environment)
+    with local_server(config, log, [*map(str, arguments)], environment) as (url, process):
+        api_key = environment.get("VLLM_API_KEY", "unused")
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key, max_retries=0)
+        yield Server(url, config, client.models.list().data[0].id, client, log, process)

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -35,3 +36,12 @@ def missing(what):
 
 def program(name):
     return shutil.which(name) or missing(f"the program {name}")
+
+
+def wait_for(condition, seconds=60):
+    """The first true value of `condition`. The limit only keeps a failing test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.1)
+    return value

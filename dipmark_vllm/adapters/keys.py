@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tokenizers import Tokenizer
 
-from dipmark_vllm.errors import TokenizerError
+from dipmark_vllm.errors import ConfigError, TokenizerError
 from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.keys.tokenizers import key_tokenizers
@@ -14,8 +14,11 @@ def marking_key(
     config: KeyConfig, key_id: str | None, vocabulary: Mapping[str, int] | None = None
 ) -> tuple[str, Tokenizer]:
     """The named key, or else the active one, with its tokenizer, whose ids `vocabulary` must share."""
+    shared = [each for each in config.active if config.keys[each].tenant is None]
+    if key_id is None and vocabulary is None and len(shared) > 1:
+        raise ConfigError(f"Several keys are active ({', '.join(shared)}). Name one with key_id.")
     tokenizers = key_tokenizers(config)
-    candidates = [key_id] if key_id in config.keys else config.active
+    candidates = [key_id] if key_id in config.keys else shared
     fitting = [
         config.keys[each]
         for each in candidates

@@ -35,6 +35,6 @@ class Watched(Generic[Built]):
                 self.current = self._build(config)
                 self._config = config
             self.problem = None
-        except DipmarkError as error:
-            self.problem = str(error)
+        except Exception as error:  # nothing may end the watch, or a later revocation would go unseen
+            self.problem = str(error) if isinstance(error, DipmarkError) else repr(error)
         return (self._config, self.problem) != before

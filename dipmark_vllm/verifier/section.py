@@ -78,11 +78,13 @@ class Section:
         """A passage, or the whole text, with its middle left out where it is long."""
         assert self.text is not None
         start, end = (passage.start, passage.end) if passage else (0, len(self.text))
-        if end - start <= limit:
-            return " ".join(self.text[start:end].split())
-        opening = self.text[start : self._word_end(start + limit * 2 // 3)]
-        closing = self.text[self._word_start(end - limit // 3) : end]
-        return " ".join([*opening.split(), "…", *closing.split()])
+        kept = self.text[start:end]
+        if end - start > limit:
+            opening = self.text[start : self._word_end(start + limit * 2 // 3)]
+            closing = self.text[self._word_start(end - limit // 3) : end]
+            kept = f"{opening} … {closing}"
+        # Line breaks stay, because each paragraph has its own direction.
+        return "\n".join(" ".join(line.split()) for line in kept.splitlines() if line.strip())
 
     def runs(self) -> Iterator[Run]:
         assert self.text is not None

@@ -1,8 +1,7 @@
 """Results that others can check: a compact JWS, signed with Ed25519.
 
-The signing key is random, and has nothing to do with the watermark's secrets. Its file is PEM. The
-first block
-is the private key that signs, and the later ones are the public keys of those that it replaced.
+The signing key is random, and has nothing to do with the watermark's secrets. Its file is PEM. The first
+block is the private key that signs, and the later ones are the public keys of those that it replaced.
 """
 
 import base64

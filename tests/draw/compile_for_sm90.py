@@ -9,6 +9,8 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from dipmark_vllm.draw.triton_drawer import TritonDrawer
+from dipmark_vllm.scheme import Request, Sampling, Watermark
+from tests.support import SECRET
 
 compiled = {}
 
@@ -30,6 +32,8 @@ if __name__ == "__main__":
     JITFunction.run = compile_instead
     vocab = int(sys.argv[1])
     drawer = TritonDrawer(torch.zeros(2, 64, dtype=torch.int32), vocab, rows_per_request=4)
+    drawer.admit(0, Request(Watermark(bytes.fromhex(SECRET)), Sampling(), 0, 0))
+    drawer.flush()
     wide, narrow = torch.zeros(2, dtype=torch.int64), torch.zeros(2, dtype=torch.int32)
     drawn = drawer.draw(torch.zeros(2, vocab, dtype=torch.bfloat16), wide, wide, narrow, narrow)
     drawer.force(torch.zeros(2, vocab), drawn)

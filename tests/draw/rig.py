@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from dipmark_vllm.draw.kernels import fields
 from dipmark_vllm.draw.numpy_drawer import NumpyDrawer
 from dipmark_vllm.draw.triton_drawer import Tiles, TritonDrawer
 from dipmark_vllm.scheme import Request, Sampling, Watermark
@@ -86,11 +85,6 @@ class Rig:
         with np.errstate(all="ignore"):  # the interpreter computes both sides of every tl.where
             return self.drawer.draw(torch.as_tensor(logits).to(self.device), *columns).cpu().numpy()
 
-    def distributions(self, rows, vocab):
+    def distributions(self, rows):
         """What the kernels drew from in the last call, as [rows, vocab]."""
-        scratch = self.drawer.scratch
-        counts = scratch.plans[:rows, fields.PARTICLE_COUNT.value].int().tolist()
-        tokens, masses = scratch.particle_tokens.cpu().numpy(), scratch.particle_masses.cpu().numpy()
-        return np.array(
-            [np.bincount(tokens[r, :n], masses[r, :n], vocab)[:vocab] for r, n in enumerate(counts)]
-        )
+        return self.drawer.marked_distribution(rows).double().cpu().numpy()

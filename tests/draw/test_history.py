@@ -93,3 +93,25 @@ def test_long_random_replies_in_a_full_batch(in_host_memory, monkeypatch):
         rig.draw(np.zeros((slots, VOCAB), np.float32))
         marked = (rig.drawer.scratch.texture_keys[:, 0] >= 0).tolist()
         assert marked == [history.texture_key() is not None for history in histories]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_keyed_draft_is_the_token_that_verification_draws(backend):
+    """The second request's drafts return to an earlier texture key, and the third row pads the batch."""
+    logits = torch.tensor(np.random.default_rng(0).normal(0, 1, (3, VOCAB)).astype(np.float32))
+    drafts = {0: [4, 5], 1: [8, 9]}
+    rig = Rig(backend, VOCAB, 3, rows_per_request=3)
+    rig.admit(0, request(1), [1, 2, 3])
+    rig.admit(1, request(2), [7, 8, 9, 7])
+    rig.drawer.flush()
+    columns = logits, [0, 1, -1], [3, 4, 0], [*drafts.values(), [0, 0]]
+
+    def draft(step):
+        with np.errstate(all="ignore"):
+            tensors = [torch.as_tensor(each, device=rig.device) for each in (*columns, step)]
+            return rig.drawer.draft(*tensors).tolist()
+
+    drafted = np.array([draft(step) for step in range(3)]).T
+    verified = rig.draw(logits[[0, 0, 0, 1, 1, 1]], [0, 1], drafts)
+    assert drafted[:2].flatten().tolist() == verified.tolist()
+    assert (drafted[2] == -1).all()

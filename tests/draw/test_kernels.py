@@ -66,7 +66,7 @@ def test_distribution_and_token_are_the_references(vocab, dtype, kind):
     drawn = rig.draw(logits)
 
     for each, row, token, actual in zip(
-        requests, logits.float().numpy(), drawn, rig.distributions(len(requests), vocab), strict=True
+        requests, logits.float().numpy(), drawn, rig.distributions(len(requests)), strict=True
     ):
         survivors, expected = reference(each, row)
         assert actual[survivors].sum() == pytest.approx(1, abs=1e-5), each
@@ -85,7 +85,7 @@ def test_every_window_and_layer_count(window):
     rig.admit(0, each, tokens)
     rig.draw(logits)
     expected = each.watermark.reweight(list(tokens), *each.sampling.distribution(logits[0]))
-    np.testing.assert_allclose(rig.distributions(1, 100)[0], expected, atol=1e-5)
+    np.testing.assert_allclose(rig.distributions(1)[0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -148,7 +148,7 @@ def test_resampling_keeps_the_green_excess(scheme, exponent):
         tokens = rng.choice(vocab, 4, p=each.sampling.distribution(logits)[1])
         return np.bincount(tokens, each.watermark.reweight(TEXTURE_KEY, tokens, np.full(4, 0.25)), vocab)
 
-    share, error = kept(rig.distributions(keys, vocab))
+    share, error = kept(rig.distributions(keys))
     print(f"{scheme}, exponent {exponent}: {share:.4f} ± {error:.4f} of the green excess")
     assert share + (-error if ON_GPU else error) >= 0.97  # only a GPU affords the keys for the strict side
     assert sum(kept(map(with_four_particles, requests))) < 0.97

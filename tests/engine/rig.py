@@ -6,22 +6,25 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
-from dipmark_vllm.plugin.served import ServedKeys
 
-from dipmark_vllm.keys.config import Key
+from dipmark_vllm.keys.config import Key, KeyConfig
+from dipmark_vllm.keys.keyring import Keyring
+from dipmark_vllm.launch.device import CPU_SETTINGS, GPU_WORKER
 from dipmark_vllm.plugin import policy
+from dipmark_vllm.plugin.decision import stamp
+from dipmark_vllm.plugin.engine_keys import HeldKeys
 from tests.draw.rig import DEVICE, ON_GPU, secret
 from tests.dummy_models import write_model
 
 if not ON_GPU:
     import dipmark_vllm.launch.cpu_worker  # noqa: F401  # the sampler needs its operators
 
-from dipmark_vllm.plugin.shortcut import Shortcut
 from vllm import LLM, SamplingParams
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from dipmark_vllm.plugin.marker import Marker
+from dipmark_vllm.plugin.sampler import MarkingSampler
 from dipmark_vllm.plugin.sampler_rig import SamplerRig
 
 TINY = {
@@ -38,7 +41,10 @@ KEYS = {
     "main": Key(secret=secret(1).hex(), tokenizer="tiny"),
     "other": Key(secret=secret(2).hex(), tokenizer="tiny", scheme="paper", window=1),
 }
-SERVED = ServedKeys("default-on", "main", KEYS)
+
+
+def keyring(**settings):
+    return Keyring.select(KeyConfig(format=1, active=["main"], keys=KEYS, **settings))
 
 
 def tiny_model(folder, **changes):
@@ -50,19 +56,19 @@ def tiny_model(folder, **changes):
 
 def validated(**settings):
     params = SamplingParams(**settings)
-    policy.stamp(params, policy.decide(params, SERVED))
+    stamp(params, policy.decide(params, keyring()))
     return params
 
 
-def sampler_rig(path, params, replies, vocab):
-    """`path` is "vllm" for no processor, "plain" for the entry point's, or "shortcut"."""
+def sampler_rig(path, params, replies, vocab, use_kernels=False):
+    """`path` is "vllm" for no processor, "plain" for the entry point's, or "fast"."""
 
     def make_sampler(states, **arguments):
-        markers = [] if path == "vllm" else [Marker(SERVED, states)]
-        sampler = Sampler(custom_logits_processors=markers, **arguments)
-        if path == "shortcut":
-            Shortcut(sampler, *markers)
-        return sampler
+        if path == "vllm":
+            return Sampler(**arguments)
+        marker = Marker(keyring(), HeldKeys(keyring().config), states, use_kernels=use_kernels)
+        sampler = Sampler(custom_logits_processors=[marker], **arguments)
+        return MarkingSampler(sampler, marker) if path == "fast" else sampler
 
     config = SimpleNamespace(speculative_config=None, reasoning_config=None)
     return SamplerRig(config, params, replies, vocab, torch.device(DEVICE), make_sampler)
@@ -71,9 +77,9 @@ def sampler_rig(path, params, replies, vocab):
 @contextmanager
 def engine(model, **options):
     if ON_GPU:
-        defaults = {"worker_cls": "dipmark_vllm.plugin.worker.Worker", "gpu_memory_utilization": 0.05}
+        defaults = {"worker_cls": GPU_WORKER, "gpu_memory_utilization": 0.05}
     else:
-        defaults = {"worker_cls": "dipmark_vllm.launch.cpu_worker.Worker", "dtype": "float32"}
+        defaults = {"worker_cls": CPU_SETTINGS["worker_cls"], "dtype": "float32"}
     defaults |= {
         "load_format": "dummy",
         "enforce_eager": True,

@@ -6,16 +6,19 @@ import json
 import numpy as np
 import pytest
 
-from dipmark_vllm import Detector
+from dipmark_vllm import Detector, DipmarkError
+from dipmark_vllm.plugin.decision import STAMP, Decision, Outcome, stamp
+from dipmark_vllm.plugin.sampler import MarkingSampler
 from dipmark_vllm.scheme import History, Request, Sampling
 from tests.draw.rig import ON_GPU
-from tests.engine.rig import KEYS, TINY, SamplingParams, engine, tiny_model
+from tests.engine.rig import KEYS, TINY, SamplingParams, engine, sampler_rig, tiny_model
 
 pytestmark = pytest.mark.slow
 
 PROMPT = [5, 6, 7, 5, 6, 8, 5]
 BIAS = {5: 32.0, 6: 31.0, 7: 30.5, 8: 30.0, 9: 29.3}  # few tokens, so that drafts hit and texture keys repeat
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+PROBABILISTIC = {"method": "draft_model", "draft_sample_method": "probabilistic"}
 WITH_MTP = {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", "num_nextn_predict_layers": 1}
 
 
@@ -64,37 +67,53 @@ def test_preemption_chunked_prefill_and_recycled_slots(model, async_scheduling):
     ) as llm:
         assert_follows_reference(llm, count=6)
         assert counter(llm, "vllm:num_preemptions") > 0
+        assert llm.collective_rpc(lambda worker: type(worker.model_runner.sampler)) == [MarkingSampler]
 
 
 @pytest.mark.parametrize(
     ("architecture", "speculation"),
     [
         ({}, {"method": "ngram", "prompt_lookup_max": 2, "prompt_lookup_min": 1}),
-        ({}, {"method": "draft_model", "draft_sample_method": "probabilistic"}),
-        (
-            {},
-            {
-                "method": "draft_model",
-                "draft_sample_method": "probabilistic",
-                "rejection_sample_method": "block",
-            },
-        ),
+        ({}, {**PROBABILISTIC, "rejection_sample_method": "standard"}),
+        ({}, {**PROBABILISTIC, "rejection_sample_method": "block"}),
         (LLAMA, {"method": "eagle"}),
         (WITH_MTP, {"method": "mtp", "num_speculative_tokens": 1}),
     ],
     ids=["ngram", "probabilistic", "block", "eagle", "mtp"],
 )
-def test_speculation_changes_no_token(model, architecture, speculation):
+def test_speculation_changes_no_token(model, architecture, speculation, monkeypatch):
     """The same tokens: so the same green excess, and no trace of a rejected draft in the history."""
+    is_keyed = speculation.get("rejection_sample_method") != "standard"
+    monkeypatch.setenv("DIPMARK_KEYED_DRAFTS", str(int(is_keyed)))
     tiny_model(model, **architecture)
     draft = {"model": str(model)} if speculation["method"] in ("draft_model", "eagle") else {}
     config = {"num_speculative_tokens": 3, **draft, **speculation}
-    with engine(model, speculative_config=config, disable_log_stats=False) as llm:
+    # Transformers would read a qwen2 model's tokenizer.json as Qwen's, so that file is served from elsewhere.
+    tokenizer = str(tiny_model(model.with_name("tokenizer")))
+    with engine(model, tokenizer=tokenizer, speculative_config=config, disable_log_stats=False) as llm:
         assert_follows_reference(llm, length=40 if speculation["method"] == "ngram" else 16)
         accepted = counter(llm, "vllm:spec_decode_num_accepted_tokens")
         assert (
             counter(llm, "vllm:spec_decode_num_draft_tokens") > accepted >= (speculation["method"] == "ngram")
         )
+
+
+@pytest.mark.parametrize("method", ["greedy", "probabilistic"])
+def test_keyed_drafts_are_accepted_and_change_no_token(model, method, monkeypatch):
+    """The model drafts for itself. Its random weights leave every token about as likely as any other."""
+    speculation = {"method": "draft_model", "model": str(model), "draft_sample_method": method}
+    marked = [SamplingParams(seed=seed, max_tokens=13, top_k=50, ignore_eos=True) for seed in range(2)]
+    unmarked = [SamplingParams(seed=2, max_tokens=5, top_k=50, ignore_eos=True, watermarking=False)]
+    replies, accepted = {}, {}
+    for keyed in "01":
+        monkeypatch.setenv("DIPMARK_KEYED_DRAFTS", keyed)
+        config = {"num_speculative_tokens": 3, **speculation}
+        with engine(model, speculative_config=config, disable_log_stats=False) as llm:
+            before = counter(llm, "vllm:spec_decode_num_accepted_tokens")
+            replies[keyed] = generate(llm, marked + unmarked)
+            accepted[keyed] = counter(llm, "vllm:spec_decode_num_accepted_tokens") - before
+    assert replies["1"] == replies["0"]
+    assert accepted["1"] >= 16 and accepted["0"] <= 6
 
 
 def test_a_thinking_budget_wins_and_the_answer_is_marked(model):
@@ -125,7 +144,20 @@ def test_without_a_key_config_nothing_is_marked_and_asking_is_an_error(model, mo
         for asking in ({"watermarking": True}, {"extra_args": {"dipmark_key": "main"}}):
             with pytest.raises(Exception, match="started without DIPMARK_CONFIG"):
                 generate(llm, [SamplingParams(**asking)])
+        assert generate(llm, [SamplingParams(max_tokens=2, extra_args={STAMP: "marked"})])  # a client's stamp
+
+        from_a_front_end = SamplingParams()
+        stamp(from_a_front_end, Decision(Outcome.MARKED, "policy", "main", "its fingerprint", is_final=True))
+        with pytest.raises(DipmarkError, match="marks with key main, but this engine was started without"):
+            generate(llm, [from_a_front_end])
     assert Detector.from_config(model.with_name("dipmark.toml")).detect(reply).verdict != "watermarked"
+
+
+def test_a_key_that_the_engine_lacks_stops_it():
+    params = SamplingParams()
+    stamp(params, Decision(Outcome.MARKED, "policy", "main", "another secret's fingerprint"))
+    with pytest.raises(DipmarkError, match="the front end marks with key main"):
+        sampler_rig("fast", [params], [[1]], 100)
 
 
 def test_vllms_own_watermark_still_works_without_a_key_config(model, monkeypatch):

@@ -7,8 +7,10 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+from dipmark_vllm.draw import triton_drawer
+from dipmark_vllm.draw.kernels import fields
 from dipmark_vllm.scheme import Request, Sampling, draw
-from tests.draw.rig import BACKENDS, DEVICE, ON_GPU, Rig, request
+from tests.draw.rig import DEVICE, Rig, request
 from tests.engine.rig import KEYS, SamplingParams, sampler_rig, validated
 
 VOCAB = 600
@@ -46,13 +48,49 @@ def follows(tokens, p):
 @pytest.mark.slow
 @pytest.mark.parametrize("sampling", SETTINGS, ids=str)
 @pytest.mark.parametrize("scheme", ["layered", "paper"])
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("triton", marks=pytest.mark.gpu)])
 def test_over_keys_the_draw_is_vllms(backend, scheme, sampling):
-    keys = 1000 if backend == "numpy" else 20_000 if ON_GPU else 50
+    keys = 1000 if backend == "numpy" else 20_000
     rig = Rig(backend, VOCAB, keys)
     for slot in range(keys):
         rig.admit(slot, request(slot, sampling, scheme=scheme))
     assert follows(rig.draw(np.tile(LOGITS, (keys, 1))), vllms_distribution(sampling)) == (True, True)
+
+
+def distance_of_the_particles(sampling):
+    """Total variation from vLLM's distribution, over runs of 50 ids, where no reweight applies."""
+    seeds = 4
+    rig = Rig("triton", VOCAB, seeds)
+    for slot in range(seeds):
+        rig.admit(slot, request(slot, sampling, prompt_length=3))
+    rig.draw(np.tile(LOGITS, (seeds, 1)))
+    gaps = rig.distributions(seeds).mean(0) - vllms_distribution(sampling)
+    return np.abs(gaps.reshape(-1, 50).sum(1)).sum() / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampling", SETTINGS, ids=str)
+def test_the_kernels_reweight_vllms_distribution(sampling):
+    """tests/draw shows that the reweight of the particles is the unbiased one of `scheme/`."""
+    assert distance_of_the_particles(sampling) < 0.002
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampling", SETTINGS[:2], ids=str)
+def test_the_control_that_halves_the_tail_fails(sampling, monkeypatch):
+    launch = triton_drawer.reweight_kernel
+
+    class HalvingTheTail:
+        def __getitem__(self, grid):
+            def halved(*arguments, **options):
+                masses = arguments[-2]
+                masses[:, fields.EXACT.value :] /= 2
+                launch[grid](*arguments, **options)
+
+            return halved
+
+    monkeypatch.setattr(triton_drawer, "reweight_kernel", HalvingTheTail())
+    assert distance_of_the_particles(sampling) > 0.02
 
 
 @pytest.mark.parametrize("scheme", ["layered", "paper"])
@@ -70,7 +108,7 @@ DIRECT = [{"temperature": 0.7, "top_p": 0.9}, {"top_k": 30, "extra_args": {"dipm
 MARKED = [*DIRECT, {"min_p": 0.01, "logit_bias": {5: 7.0}}]
 UNPROCESSED = [{"temperature": 0}, {"watermarking": False}]
 UNMARKED = [*UNPROCESSED, {"watermarking": False, "top_k": 50}, {"top_k": 1}]
-# The shortcut takes another way for each.
+# The fast path takes another way for each.
 MIXES = {
     "few marked": (MARKED + UNMARKED) * 2,
     "few marked, others raw": (DIRECT + UNPROCESSED) * 2,
@@ -79,8 +117,9 @@ MIXES = {
 }
 
 
-@pytest.mark.parametrize(("path", "mix"), [("plain", "few marked"), *(("shortcut", mix) for mix in MIXES)])
-def test_a_mixed_batch(path, mix):
+@pytest.mark.parametrize("use_kernels", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("path", "mix"), [("plain", "few marked"), *(("fast", mix) for mix in MIXES)])
+def test_a_mixed_batch(path, mix, use_kernels):
     """Marked rows get the reference's token on both paths; the others get what vLLM alone gives them."""
     settings = MIXES[mix]
     params = [validated(seed=seed, **each) for seed, each in enumerate(settings)]
@@ -101,7 +140,7 @@ def test_a_mixed_batch(path, mix):
             expected[row] = Request(watermark, sampling, row, 1).next_token(
                 biased, 5, replies[row][-watermark.window :]
             )
-    raw, rig = logits.clone(), sampler_rig(path, params, replies, VOCAB)
+    raw, rig = logits.clone(), sampler_rig(path, params, replies, VOCAB, use_kernels)
     processed = rig.sampler.needs_logits_processing.copy()
     assert rig.sample(logits).tolist() == expected
     assert (rig.sampler.needs_logits_processing == processed).all()  # a step with drafts relies on it
@@ -109,7 +148,7 @@ def test_a_mixed_batch(path, mix):
     assert [repr(each) for each in params] == sent
 
 
-@pytest.mark.parametrize("path", ["plain", "shortcut"])
+@pytest.mark.parametrize("path", ["plain", "fast"])
 def test_a_batch_without_a_marked_request_launches_nothing(path):
     rig = sampler_rig(
         path, [validated(watermarking=False, top_k=5), validated(temperature=0)], [[1], [2]], VOCAB
@@ -120,7 +159,7 @@ def test_a_batch_without_a_marked_request_launches_nothing(path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mix", MIXES)
-@pytest.mark.parametrize("path", ["plain", "shortcut"])
+@pytest.mark.parametrize("path", ["plain", "fast"])
 def test_a_step_never_waits_for_the_gpu(path, mix):
     params = [validated(**each) for each in MIXES[mix]]
     rig = sampler_rig(path, params, [[1, 2, 3]] * len(params), VOCAB)
@@ -133,3 +172,16 @@ def test_a_step_never_waits_for_the_gpu(path, mix):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(again, expected)
+
+
+@pytest.mark.slow
+def test_a_large_history_lives_in_host_memory(monkeypatch):
+    monkeypatch.setattr(triton_drawer, "MAX_DEVICE_HISTORY_BYTES", 0)
+    first_visit, second_visit = [4, 5, 6, 7, 8, 9], [7, 8, 9, 7, 8, 9]
+    rig = sampler_rig("fast", [validated(seed=0)] * 2, [first_visit, second_visit], 200, use_kernels=True)
+    drawn = rig.sample(torch.zeros(2, 200, device=DEVICE)).tolist()
+
+    each = Request(KEYS["main"].watermark, Sampling(), 0, 1)
+    assert drawn == [each.next_token(np.zeros(200), 6, key) for key in ([7, 8, 9], None)]
+    assert drawn[0] != drawn[1]
+    assert rig.sampler.logits_processors[-1]._pinned.gpu.any()

@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from dipmark_vllm import DipmarkError
 from dipmark_vllm.plugin import startup
 from dipmark_vllm.plugin.processor import DipmarkProcessor
+from dipmark_vllm.plugin.sampler import MarkingSampler
 from tests.engine.rig import SamplingParams, engine
 from tests.engine.test_engine import assert_follows_reference
 
@@ -86,6 +87,20 @@ def test_the_self_test_catches_a_sampler_that_scales_before_processors(model, mo
     )
     with pytest.raises(DipmarkError, match="self-test failed"), engine(model):
         pass
+
+
+def test_the_self_test_runs_the_fast_path(model, monkeypatch):
+    draw = MarkingSampler._draw
+    monkeypatch.setattr(MarkingSampler, "_draw", lambda self, logits, layout: draw(self, -logits, layout))
+    with pytest.raises(DipmarkError, match="self-test failed"), engine(model):
+        pass
+
+
+def test_the_advice_on_order_names_a_processor_that_the_model_appends(model):
+    advice = refusal(model, logits_processors=[startup.PROCESSOR, Another]).partition("--logits-processors ")[
+        2
+    ]
+    assert advice.split() == [f"{Another.__module__}:Another", startup.PROCESSOR]
 
 
 def test_an_unknown_interface_stops_only_those_with_a_key_config(model, monkeypatch):

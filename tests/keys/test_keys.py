@@ -15,6 +15,7 @@ from dipmark_vllm.errors import ConfigError, TokenizerError
 from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.keys.edits import NewKey, activate_key, add_keys, create_config, retire_key
 from dipmark_vllm.keys.fingerprint import fingerprint
+from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.keys.tokenizers import key_tokenizers, load_tokenizer
 from tests.support import MODEL, SECRET, dipmark
 
@@ -224,6 +225,13 @@ class TestSecretFile:
         assert not any(key.watermark.secret.hex() in path.read_text() for key in keys)
         assert {mode(tmp_path / key.secret_file) for key in keys} == {0o600}
 
+    def test_of_another_config_is_never_adopted(self, tmp_path, small):
+        configs = [tmp_path / "first.toml", tmp_path / "second.toml"]
+        for config in configs:
+            create_config(config, small, NewKey("old", secret_file=config.with_suffix(".secret")))
+            add_keys(config, key=NewKey("new"), activate=True)
+        assert len({KeyConfig.load(config).keys["new"].fingerprint for config in configs}) == 2
+
     def test_that_exists_is_used_once(self, path, tmp_path):
         mounted = tmp_path / "mounted"
         mounted.write_text(SECRET)
@@ -283,6 +291,39 @@ main()
 
 
 @pytest.mark.slow
+def test_keys_record_when_they_were_activated_and_retired(path):
+    (second,) = add_keys(path, activate=False)
+    assert KeyConfig.load(path).keys[second].activated_at is None
+    activate_key(path, second)
+    retire_key(path, "first")
+    keys = KeyConfig.load(path).keys
+    assert keys["first"].activated_at <= keys[second].activated_at <= keys["first"].retired_at
+    assert keys[second].retired_at is None
+
+
+def test_a_tenant_has_its_own_key_through_rotations_and_only_a_digest_is_stored(path, run):
+    status, out, _ = run("tenants", "add", "acme", "--policy", "required", "--config", path)
+    assert status == 0 and out.strip() not in path.read_text()
+    before = Keyring.select(KeyConfig.load(path))
+    add_keys(path, activate=True)
+    after = Keyring.select(KeyConfig.load(path))
+    assert len({*before.active.values(), *after.active.values()}) == 4
+    assert after.policy_of("acme") == "required" and after.keys[after.choose(tenant="acme")].tenant == "acme"
+    for named, tenant in ((after.active[None], "acme"), (after.active["acme"], None)):
+        with pytest.raises(ConfigError, match="not the id of a key"):
+            after.choose(named, tenant)
+
+
+def test_a_new_key_waits_for_every_engine_and_a_retired_one_does_not(path):
+    before = Keyring.select(KeyConfig.load(path))
+    held = [before.keys["first"].draw_fingerprint]
+    add_keys(path, activate=True)
+    assert Keyring.select(KeyConfig.load(path)).limited_to(held, before).choose() == "first"
+    retire_key(path, "first")
+    with pytest.raises(ConfigError, match="No key is active"):
+        Keyring.select(KeyConfig.load(path)).limited_to(held, before).choose()
+
+
 def test_the_commands_from_rotation_to_list(path, monkeypatch):
     monkeypatch.setenv("DIPMARK_CONFIG", str(path))
     steps = [

@@ -6,6 +6,8 @@ tests:
       - {series: 'vllm:generation_tokens_total{job="j",instance="healthy"}', values: 0+1000x60}
       - {series: 'dipmark_tokens_total{job="j",instance="healthy",outcome="marked"}', values: 0+900x60}
       - {series: 'vllm:generation_tokens_total{job="j",instance="idle"}', values: 5000+0x60}
+      - {series: 'vllm:generation_tokens_total{job="j",instance="scoring"}', values: 0+1000x60}
+      - {series: 'dipmark_requests_total{job="j",instance="scoring",outcome="scoring"}', values: 0+1000x60}
       - {series: 'vllm:generation_tokens_total{job="j",instance="no-plugin"}', values: 0+1000x60}
       - {series: 'vllm:generation_tokens_total{job="j",instance="stuck"}', values: 0+1000x60}
       - {series: 'dipmark_tokens_total{job="j",instance="stuck",outcome="marked"}', values: 900+0x60}
@@ -45,6 +47,7 @@ tests:
       - {series: 'dipmark_reply_evidence_bucket{job="quiet",le="4.0"}', values: 0+1x120}
       - {series: 'dipmark_reply_evidence_count{job="quiet"}', values: 0+1x120}
       - {series: 'dipmark_requests_total{job="j",outcome="marked"}', values: 0+70x120}
+      - {series: 'dipmark_requests_total{job="j",outcome="scoring"}', values: 0+900x120}
       - {series: 'dipmark_requests_total{job="j",outcome="opted_out"}', values: 0+5x120}
       - {series: 'dipmark_requests_total{job="j",outcome="unmarkable"}', values: 0+25x120}
     alert_rule_test:
@@ -79,3 +82,28 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: never, severity: warning}
             exp_annotations: {summary: "`dipmark check` has not passed for an hour."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'dipmark_audit_lost_total{job="j",instance="full"}', values: 0+5x20}
+      - {series: 'dipmark_audit_lost_total{job="j",instance="mended"}', values: 7+0x20}
+      - {series: 'dipmark_config_broken{job="j",instance="broken"}', values: 1+0x20}
+      - {series: 'dipmark_config_broken{job="j",instance="half-written"}', values: 0+0x13 1 0+0x6}
+      - {series: 'dipmark_keys_pending{job="j",instance="stale"}', values: 1+0x20}
+      - {series: 'dipmark_keys_pending{job="j",instance="rolling"}', values: 0+0x13 1 1 0+0x5}
+    alert_rule_test:
+      - alertname: DipmarkAuditRecordsLost
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: j, instance: full, severity: critical}
+            exp_annotations: {summary: full serves replies that its audit log does not record.}
+      - alertname: DipmarkConfigBroken
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {job: j, instance: broken, severity: critical}
+            exp_annotations: {summary: "broken cannot use the key config, and keeps the last good one."}
+      - alertname: DipmarkKeysPending
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: j, instance: stale, severity: warning}
+            exp_annotations: {summary: An engine behind stale lacks a key of the config.}

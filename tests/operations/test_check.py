@@ -78,6 +78,16 @@ def test_replies_are_judged(marked_ids, marks, length, retired, expected, passed
     assert detail in verdict[1]
 
 
+@pytest.mark.parametrize("rollout", [False, True])
+def test_a_key_that_is_no_longer_active_passes_only_during_a_rollout(tmp_path, marked_ids, rollout):
+    config = KeyConfig.load(write_config(tmp_path / "c.toml", {"new": {"secret": "5" * 32}, "old": {}}))
+    detector = Detector.from_config(config)
+    reply = {"message": {"content": detector.keys[0].tokenizer.decode(marked_ids(MARK))}}
+    client = SimpleNamespace(model="model", card={}, status=lambda: None, chat=lambda *_, **__: reply)
+    plain = next(Canary(client, config, detector, rollout=rollout).findings())
+    assert plain.passed == rollout and "key old" in plain.detail
+
+
 def test_a_model_that_marks_only_its_reasoning_fails(config_file, marked_ids):
     detector = Detector.from_config(config_file)
     reasoning, answer = (detector.keys[0].tokenizer.decode(marked_ids(mark)) for mark in (MARK, STRANGER))

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +10,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from dipmark_vllm import Detector
-from tests.support import dipmark
+from dipmark_vllm import Detector, DipmarkError
+from tests.support import dipmark, program
 
 ROOT = Path(__file__).parents[2]
 SERVER = ROOT / "server"
@@ -22,12 +21,12 @@ KUBERNETES_VERSION = "1.33"
 pytestmark = pytest.mark.slow
 
 
-def manifest():
-    return {each["kind"]: each for each in yaml.safe_load_all((SERVER / "kubernetes.yaml").read_text())}
+def manifest(file="kubernetes.yaml"):
+    return {each["kind"]: each for each in yaml.safe_load_all((SERVER / file).read_text())}
 
 
-def instruction(name):
-    return re.search(rf"^{name} (.*)", (SERVER / "Dockerfile").read_text(), re.MULTILINE)[1]
+def instruction(name, file="Dockerfile"):
+    return re.search(rf"^{name} (.*)", (SERVER / file).read_text(), re.MULTILINE)[1]
 
 
 def launches():
@@ -38,30 +37,26 @@ def launches():
     return [[word.replace("/etc/vllm", str(SERVER)) for word in words] for words in every]
 
 
-def test_vllm_accepts_every_deployments_arguments(monkeypatch):
-    monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
-    script = """
-import json, sys
-from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.reasoning import ReasoningParserManager
-from vllm.utils.argparse_utils import FlexibleArgumentParser
+def test_vllm_accepts_every_deployments_arguments_on_a_gpu_only():
+    from vllm.reasoning import ReasoningParserManager
 
-parser = FlexibleArgumentParser()
-ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-for words in json.loads(sys.argv[1]):
-    args = parser.parse_args(["serve", *words])
-    ServeSubcommand().validate(args)
-    assert args.reasoning_parser in ReasoningParserManager.list_registered()
-    print("parsed", args.model, args.tensor_parallel_size, args.host)
-"""
-    arguments = json.dumps(launches()).replace("--vllm-config", "--config")
-    done = subprocess.run([sys.executable, "-c", script, arguments], capture_output=True, text=True)
-    assert re.findall("parsed (.*)", done.stdout) == [
-        "Qwen/Qwen3-8B 1 0.0.0.0",
-        "Qwen/Qwen3-8B 1 0.0.0.0",
-        "Qwen/Qwen3-8B 1 None",
-        "Qwen/Qwen3-32B 4 None",
-    ], done.stderr
+    from dipmark_vllm.launch.main import parse
+
+    found = []
+    for words in launches():
+        words = [word.replace("--vllm-config", "--config") for word in words]
+        command, args = parse("cuda", words)
+        command.validate(args)
+        assert args.reasoning_parser in ReasoningParserManager.list_registered()
+        found.append((args.model, args.tensor_parallel_size, args.host))
+        with pytest.raises(DipmarkError, match="no GPU is visible"):
+            parse("cpu", words)
+    assert found == [
+        ("Qwen/Qwen3-8B", 1, "0.0.0.0"),
+        ("Qwen/Qwen3-8B", 1, "0.0.0.0"),
+        ("Qwen/Qwen3-8B", 1, "127.0.0.1"),
+        ("Qwen/Qwen3-32B", 4, "127.0.0.1"),
+    ]
 
 
 @pytest.mark.parametrize("words", launches())
@@ -74,9 +69,9 @@ def test_no_deployment_starts_without_a_key_config(words, tmp_path, monkeypatch)
     assert not list(tmp_path.iterdir())
 
 
-def test_the_manifest_follows_the_kubernetes_schema():
-    resources = manifest()
-    assert set(resources) == {"Deployment", "Service", "CronJob"}
+@pytest.mark.parametrize("file", ["kubernetes.yaml", "verifier/kubernetes.yaml"])
+def test_the_manifest_follows_the_kubernetes_schema(file):
+    resources = manifest(file)
     for resource in resources.values():
         kubernetes_validate.validate(resource, KUBERNETES_VERSION, strict=True)
     resources["Deployment"]["spec"]["replica"] = 2
@@ -84,20 +79,32 @@ def test_the_manifest_follows_the_kubernetes_schema():
         kubernetes_validate.validate(resources["Deployment"], KUBERNETES_VERSION, strict=True)
 
 
-def test_pods_need_the_secret_and_mount_it_where_the_image_looks():
-    config = Path(instruction("ENV").removeprefix("DIPMARK_CONFIG="))
-    for spec in (manifest()["Deployment"]["spec"], manifest()["CronJob"]["spec"]["jobTemplate"]["spec"]):
+def test_a_rollout_needs_no_spare_gpu_and_outlasts_the_start():
+    spec = manifest()["Deployment"]["spec"]
+    probe = spec["template"]["spec"]["containers"][0]["startupProbe"]
+    assert spec["strategy"]["rollingUpdate"]["maxSurge"] == 0
+    assert spec["progressDeadlineSeconds"] > probe["periodSeconds"] * probe["failureThreshold"]
+
+
+def test_pods_mount_the_whole_secret_where_the_image_looks():
+    """A subPath would leave out secret files, and would never see a change."""
+    specs = [
+        ("Dockerfile", manifest()["Deployment"]["spec"]),
+        ("Dockerfile", manifest()["CronJob"]["spec"]["jobTemplate"]["spec"]),
+        ("verifier/Dockerfile", manifest("verifier/kubernetes.yaml")["Deployment"]["spec"]),
+    ]
+    for dockerfile, spec in specs:
+        config = Path(instruction("ENV", dockerfile).removeprefix("DIPMARK_CONFIG="))
         pod = spec["template"]["spec"]
         volume, mount = pod["volumes"][0], pod["containers"][0]["volumeMounts"][0]
         assert volume["name"] == mount["name"]
         assert not volume["secret"].get("optional")
-        assert Path(mount["mountPath"]) == (config if "subPath" in mount else config.parent)
+        assert Path(mount["mountPath"]) == config.parent and "subPath" not in mount
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")
 def test_alerts_fire_when_they_should_and_not_otherwise():
     cases = Path(__file__).with_name("alert_cases.yaml")
-    done = subprocess.run(["promtool", "test", "rules", cases], capture_output=True, text=True)
+    done = subprocess.run([program("promtool"), "test", "rules", cases], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     alerts = set(re.findall(r"alert: (\w+)", (SERVER / "alerts.yaml").read_text()))
     assert alerts == set(re.findall(r"alertname: (\w+)", cases.read_text()))

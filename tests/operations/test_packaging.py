@@ -11,11 +11,13 @@ from pathlib import Path
 import pytest
 
 from dipmark_vllm.keys.config import KeyConfig
-from tests.support import MODEL
+from tests.samples import JOURNEYS, parsed
+from tests.support import MODEL, dipmark, program
+from tests.verifier.running import verifier
 
 ROOT = Path(__file__).parents[2]
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")]
+pytestmark = pytest.mark.slow
 
 
 def run(*command, **options):
@@ -27,7 +29,7 @@ def run(*command, **options):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    run("uv", "build", "--wheel", "--out-dir", folder, ROOT)
+    run(program("uv"), "build", "--wheel", "--out-dir", folder, ROOT)
     return next(folder.glob("*.whl"))
 
 
@@ -75,3 +77,24 @@ def test_the_base_install_detects_without_torch_or_vllm(source, wheel, tmp_path,
     found = run(command, "detect", "--json", "--config", "dipmark.toml", "texts.jsonl", cwd=tmp_path).stdout
     marked, unmarked = (json.loads(line)["log10_p"] for line in found.splitlines())
     assert marked < -8 < unmarked
+
+
+def test_the_verifiers_extras_read_documents_and_sign_without_torch(wheel, tmp_path):
+    extras = re.search(r"/source(\[.*\])", (ROOT / "server/verifier/Dockerfile").read_text())[1]
+    environment = tmp_path / "environment"
+    run("uv", "venv", "--python", sys.executable, environment)
+    run("uv", "pip", "install", "--python", environment, f"{wheel}{extras}")
+    assert "torch" not in run("uv", "pip", "list", "--python", environment).stdout
+
+    config = shutil.copy(JOURNEYS / "key.toml", tmp_path)
+    documents = [
+        file for file in sorted(JOURNEYS.iterdir()) if file.suffix in (".pdf", ".doc", ".odt", ".eml")
+    ]
+    with verifier(config, command=[environment / "bin" / "dipmark"]) as service:
+        files = [("file", (file.name, file.read_bytes())) for file in documents]
+        there = service.http.post("/v1/watermark/detect", files=files, data={"sign": "true"}).json()[
+            "results"
+        ]
+    here = parsed(dipmark("detect", "--json", "--config", config, *documents).stdout)
+    assert [each.get("log10_p") for each in there] == [each.get("log10_p") for each in here]
+    assert sum(each.get("verdict") == "watermarked" and "signed" in each for each in there) >= 8

@@ -7,9 +7,8 @@ import pytest
 from dipmark_vllm import Detector
 from dipmark_vllm.reading.groups import pooled
 from dipmark_vllm.reading.reader import Reader
-from tests.support import DATA
+from tests.samples import JOURNEYS
 
-JOURNEYS = DATA / "journeys"
 INDEX = list(csv.DictReader((JOURNEYS / "index.tsv").read_text().splitlines(), delimiter="\t"))
 
 

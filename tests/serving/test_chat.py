@@ -8,9 +8,11 @@ import openai
 import pytest
 
 from dipmark_vllm import Detector
+from dipmark_vllm.detect import Document
 from dipmark_vllm.keys.config import KeyConfig
+from tests.samples import MARKED
 from tests.server import STORY
-from tests.support import dipmark
+from tests.support import MODEL, dipmark, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +65,11 @@ def messages_text(server, **extra):
     return httpx.post(f"{server.url}/v1/messages", json=body, timeout=600).json()["content"][0]["text"]
 
 
+def strong_replies(server):
+    weak = server.metric("dipmark_reply_evidence_bucket", le="4.0")
+    return server.metric("dipmark_reply_evidence_count") - weak
+
+
 def together(*calls):
     with ThreadPoolExecutor(len(calls)) as pool:
         return list(pool.map(lambda call: call(), calls))
@@ -72,9 +79,7 @@ def test_every_route_is_marked_unless_toggled_off_in_one_batch(server, tmp_path)
     routes = [chat_text, stream_text, completion_text, responses_text, messages_text]
     toggles = [{}, {"watermarking": False}]
     before = {name: server.metric("dipmark_requests_total", outcome=name) for name in ("marked", "opted_out")}
-    strong = server.metric("dipmark_reply_evidence_count") - server.metric(
-        "dipmark_reply_evidence_bucket", le="4.0"
-    )
+    strong = strong_replies(server)
     texts = together(*(lambda r=route, t=toggle: r(server, **t) for toggle in toggles for route in routes))
 
     replies = tmp_path / "replies.jsonl"
@@ -85,8 +90,7 @@ def test_every_route_is_marked_unless_toggled_off_in_one_batch(server, tmp_path)
     assert [
         server.metric("dipmark_requests_total", outcome=name) - count for name, count in before.items()
     ] == [5, 5]
-    weak = server.metric("dipmark_reply_evidence_bucket", le="4.0")
-    assert server.metric("dipmark_reply_evidence_count") - weak - strong >= 5
+    wait_for(lambda: strong_replies(server) - strong >= 5)
     assert server.metric("dipmark_tokens_total", outcome="skipped") >= 15
 
 
@@ -151,12 +155,26 @@ def test_what_cannot_be_marked_is_counted_or_refused(server):
     assert server.metric("dipmark_requests_total", outcome="unmarkable") - before >= 2
     with pytest.raises(openai.BadRequestError, match="temperature=0 leaves no choice"):
         chat(server, temperature=0, watermarking=True)
-    with pytest.raises(openai.APIError, match="not the id of a key"):
+    with pytest.raises(openai.BadRequestError, match="not the id of a key"):
         stream_text(server, vllm_xargs={"dipmark_key": "nope"})
 
 
-def test_status_names_the_key_and_the_detector_is_off(server):
+def test_status_names_the_key(server):
     fingerprint = KeyConfig.load(server.config).keys["main"].fingerprint
     status = {"policy": "default-on", "key_id": "main", "scheme": "layered", "key_fingerprint": fingerprint}
     assert httpx.get(f"{server.url}/v1/watermark").json() == status
-    assert httpx.post(f"{server.url}/v1/watermark/detect", json={"text": "x"}).status_code == 404
+
+
+def test_the_served_model_helps_the_detector_as_it_would_in_transformers(server):
+    query = {"text": MARKED[:400], "prompt": STORY}
+    before = server.metric("dipmark_requests_total", outcome="scoring")
+    mounted = httpx.post(f"{server.url}/v1/watermark/detect", json=query, timeout=600).json()
+    by_url, local, by_count = (
+        Detector.from_config(server.config, model=model).detect(Document(query["text"], STORY))
+        for model in (server.url, MODEL, False)
+    )
+    assert (mounted["method"], mounted["model"]) == (by_url.method, by_url.model) == ("model", MODEL)
+    assert mounted["log10_p"] == pytest.approx(by_url.log10_p, rel=0.01)
+    assert local.log10_p == pytest.approx(by_url.log10_p, rel=0.1)
+    assert by_url.log10_p < 1.3 * by_count.log10_p
+    assert server.metric("dipmark_requests_total", outcome="scoring") == before + 2

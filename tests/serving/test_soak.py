@@ -10,7 +10,7 @@ import pytest
 
 from dipmark_vllm import Detector
 from dipmark_vllm.keys.config import KeyConfig
-from tests.server import serving
+from tests.server import audit_log_of, serving
 
 pytestmark = pytest.mark.slow
 
@@ -42,9 +42,8 @@ def scarce(tiny, tmp_path_factory):
     environment = {
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_LOGGING_LEVEL": "DEBUG",
-        "VLLM_PLUGINS": "dipmark_detector",
     }
-    environment |= {"VLLM_CACHE_ROOT": str(caches), "TRITON_CACHE_DIR": str(caches)}
+    environment["VLLM_CACHE_ROOT"] = str(caches)
     with serving(
         config(), model, *SCARCE, "--no-enable-prefix-caching", "--enable-log-requests", **environment
     ) as server:
@@ -122,10 +121,9 @@ def test_soak(scarce):
     assert httpx.get(f"{server.url}/health").is_success
 
 
-def test_the_mounted_detector_answers(scarce):
+def test_the_detector_is_off_unless_it_is_asked_for(scarce):
     server, _ = scarce
-    text = complete(server, 1, 20).choices[0].text
-    assert httpx.post(f"{server.url}/v1/watermark/detect", json={"text": text}).json()["key_id"] == "main"
+    assert httpx.post(f"{server.url}/v1/watermark/detect", json={"text": "w5"}).status_code == 404
 
 
 def test_no_secret_shows_anywhere(scarce):
@@ -134,7 +132,11 @@ def test_no_secret_shows_anywhere(scarce):
     complete(server, 0)
     pages = ("server_info", "server_info?config_format=json", "metrics", "v1/watermark", "openapi.json")
     places = [httpx.get(f"{server.url}/{page}", timeout=300).raise_for_status().content for page in pages]
-    places += [file.read_bytes() for file in [server.log, *caches.rglob("*")] if file.is_file()]
+    places += [
+        file.read_bytes()
+        for file in [server.log, audit_log_of(server.config), *caches.rglob("*")]
+        if file.is_file()
+    ]
     places += [repr((process.cmdline(), process.environ())).encode() for process in processes(server)]
     places += [repr((config, [key.watermark for key in config.keys.values()])).encode()]
 

@@ -1,36 +1,43 @@
-import threading
-from concurrent.futures import ThreadPoolExecutor
+"""The verifier's routes, and who may use them."""
 
 import pytest
-from fastapi import FastAPI
-from fastapi.testclient import TestClient
 
-from benchmarks.detection import verifier
-from dipmark_vllm import Detector
-from dipmark_vllm.verifier import service
-from tests.samples import HUMAN, MARKED, browser_page, parsed
-
-DETECT = "/v1/watermark/detect"
-
-
-def client_of(app):
-    return TestClient(app, "http://127.0.0.1")
+from dipmark_vllm.detect.texts import MAX_LENGTH
+from dipmark_vllm.keys import holders
+from dipmark_vllm.keys.edits import add_keys
+from dipmark_vllm.verifier import intake, queries
+from dipmark_vllm.verifier.analysts import CHARACTERS_A_TEXT, Door
+from dipmark_vllm.verifier.paths import DETECT, KEYS, REPORT
+from tests.samples import HUMAN, JOURNEYS, MARKED, parsed
+from tests.support import wait_for
+from tests.verifier.running import client_for, verifier
 
 
-@pytest.fixture
-def client(detector):
-    with client_of(service.verifier_app(detector)) as client:
+@pytest.fixture(scope="module")
+def client(config):
+    with client_for(config) as client:
         yield client
 
 
-def test_one_text_and_a_batch_on_any_app(detector):
-    app = FastAPI()
-    app.include_router(service.detection_router(detector))
-    client = client_of(app)
+def bearer(api_key):
+    return {"Authorization": f"Bearer {api_key}"}
+
+
+def test_one_text_and_a_batch(client, detector):
     assert client.post(DETECT, json={"text": MARKED}).json() == detector.detect(MARKED).to_dict()
     results = client.post(DETECT, json={"texts": [HUMAN, [-1], [1, 2]]}).json()["results"]
     assert [result.get("verdict") for result in results] == ["not_detected", None, "too_short"]
     assert "token_ids" in str(client.get("/openapi.json").json()["paths"][DETECT])
+
+
+def test_each_uploaded_file_gets_its_own_result(client):
+    files = {"marked.txt": MARKED.encode(), "broken.docx": b"PK\x03\x04broken", "human.txt": HUMAN.encode()}
+    results = client.post(DETECT, files=[("file", each) for each in files.items()]).json()["results"]
+    assert [(result["source"], result.get("verdict")) for result in results] == [
+        ("marked.txt", "watermarked"),
+        ("broken.docx", None),
+        ("human.txt", "not_detected"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -50,88 +57,80 @@ def test_bad_input_names_its_cause(client, body, cause):
 
 
 def test_size_limits_answer_413(client, monkeypatch):
-    assert client.post(DETECT, json={"texts": [""] * (service.MAX_TEXTS + 1)}).status_code == 413
-    assert client.post(DETECT, json={"text": "a" * (service.MAX_LENGTH + 1)}).status_code == 413
-    monkeypatch.setattr(service, "MAX_BODY_BYTES", 1000)
+    assert client.post(DETECT, json={"texts": [""] * (queries.MAX_TEXTS + 1)}).status_code == 413
+    assert client.post(DETECT, json={"text": "a" * (MAX_LENGTH + 1)}).status_code == 413
+    monkeypatch.setattr(intake, "MAX_BODY_BYTES", 1000)
     assert client.post(DETECT, json={"text": HUMAN}).status_code == 413
     assert client.post(DETECT, content=iter([b" " * 600] * 2)).status_code == 413  # with no Content-Length
 
 
-def test_only_the_operator_turns_on_per_token_evidence(client, detector):
+def test_only_the_operator_turns_on_per_token_evidence(client, config):
     query = {"text": MARKED, "detail": "tokens"}
-    for path in (DETECT, "/v1/watermark/report"):
+    for path in (DETECT, REPORT):
         assert client.post(path, json=query).status_code == 403
-    assert (
-        client_of(service.verifier_app(detector, allow_tokens=True)).post(DETECT, json=query).json()["tokens"]
-    )
+    assert client_for(config, allow_tokens=True).post(DETECT, json=query).json()["tokens"]
 
 
-def test_access(client, detector, run):
+def test_access(client, config, run):
     assert client.post(DETECT, json={"text": "a"}, headers={"Host": "rebound.example"}).status_code == 403
-    guarded = client_of(service.verifier_app(detector, "right"))
-    headers = [{}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer right"}]
-    assert [guarded.post(DETECT, json={"text": "a"}, headers=each).status_code for each in headers] == [
-        401,
-        401,
-        200,
-    ]
+    guarded = client_for(config, Door("127.0.0.1", ["right"]))
+    headers = [{}, bearer("wrong"), bearer("right")]
+    statuses = [guarded.post(DETECT, json={"text": "a"}, headers=each).status_code for each in headers]
+    assert statuses == [401, 401, 200]
     status, _, err = run("verifier", "--host", "0.0.0.0")
     assert status == 2 and "DIPMARK_API_KEY" in err
 
 
-def test_large_texts_never_block_a_small_one(client, monkeypatch):
-    started, small_answered, detect = threading.Event(), threading.Event(), Detector.detect
-
-    def held_while_large(self, text, detail):
-        if len(text) > 1 << 20:
-            started.set()
-            assert small_answered.wait(60)
-        return detect(self, text[:2000], detail)
-
-    monkeypatch.setattr(Detector, "detect", held_while_large)
-    with ThreadPoolExecutor(6) as pool:
-        large = [pool.submit(client.post, DETECT, json={"text": "a " * 600_000}) for _ in range(6)]
-        assert started.wait(60)
-        assert client.post(DETECT, json={"text": MARKED}).json()["verdict"] == "watermarked"
-        small_answered.set()
-        assert [future.result().status_code for future in large] == [200] * 6
+@pytest.mark.parametrize(("host", "status"), [("127.0.0.1", 200), ("0.0.0.0", 401)])
+def test_a_chat_clients_key_opens_the_detector_on_loopback_only(config, host, status):
+    client = client_for(config, Door(host, ["shared"], local_keys=["chat"]))
+    assert client.post(DETECT, json={"text": "a"}, headers=bearer("chat")).status_code == status
 
 
-@pytest.fixture(scope="module")
-def url(config):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DIPMARK_CONFIG", str(config))
-        patch.setenv("DIPMARK_API_KEY", "right")
-        with verifier() as http:
-            yield str(http.base_url)
+def test_the_rate_limit_counts_texts_and_their_length_for_each_analyst(config_file):
+    ada, bo = (bearer(holders.add_analyst(config_file, name, 5)) for name in ("ada", "bo"))
+    client = client_for(config_file)
+    assert client.post(DETECT, json={"texts": ["a", "b", "c"]}, headers=ada).status_code == 200
+    long_text = {"text": "a " * (CHARACTERS_A_TEXT + 1)}
+    refused = client.post(DETECT, json=long_text, headers=ada)
+    assert refused.status_code == 429 and 0 < int(refused.headers["Retry-After"]) <= 720
+    assert client.post(DETECT, json=long_text, headers=bo).status_code == 200
 
 
 @pytest.mark.slow
-def test_detect_through_a_verifier_gives_the_local_result(url, run, tmp_path, monkeypatch):
-    files = {"a.txt": HUMAN + MARKED, "b.txt": "", "c.jsonl": '{"token_ids": [-1]}\n{"text": "\\ud800 odd"}'}
+def test_a_running_verifier_follows_its_config_and_logs_who_asked(config_file, run):
+    api_key = run("analysts", "add", "ada", "--config", config_file)[1].strip()
+    assert api_key not in config_file.read_text()
+    with verifier(config_file, DIPMARK_API_KEY="shared") as service:
+
+        def ask(api_key):
+            return service.http.post(DETECT, json={"text": MARKED}, headers=bearer(api_key))
+
+        assert ask(api_key).json()["verdict"] == "watermarked"
+        (new_key,) = add_keys(config_file, activate=True)
+        run("analysts", "revoke", "ada", "--config", config_file)
+        wait_for(lambda: ask(api_key).status_code == 401)
+        assert new_key in service.http.get(KEYS, headers=bearer("shared")).json()["keys"]
+
+        config_file.write_text("broken")
+        wait_for(lambda: "dipmark_config_broken 1" in service.http.get("/metrics").text)
+        assert ask("shared").json()["verdict"] == "watermarked"
+        log = service.log.read_text()
+    assert "analyst=ada" in log and api_key not in log and MARKED[:30] not in log
+
+
+@pytest.mark.slow
+def test_detect_through_a_verifier_gives_the_local_result(run, tmp_path, monkeypatch):
+    config = tmp_path / "key.toml"
+    config.write_bytes((JOURNEYS / "key.toml").read_bytes())
+    files = {"a.txt": HUMAN, "b.txt": "", "c.jsonl": '{"token_ids": [-1]}\n{"text": "\\ud800 odd"}'}
     for name, text in files.items():
         (tmp_path / name).write_text(text, "utf-8")
-    arguments = ["detect", "--json", *(tmp_path / name for name in files), "--html", tmp_path / "r.html"]
-    status, _, err = run(*arguments, "--server", url)
-    assert status == 2 and "DIPMARK_API_KEY" in err
-    monkeypatch.setenv("DIPMARK_API_KEY", "right")
-    remote, page = run(*arguments, "--server", url), (tmp_path / "r.html").read_bytes()
-    assert remote == run(*arguments) and page == (tmp_path / "r.html").read_bytes()
+    arguments = ["detect", "--json", JOURNEYS / "rtf.rtf", *(tmp_path / name for name in files)]
+    with verifier(config, DIPMARK_API_KEY="right") as service:
+        status, _, err = run(*arguments, "--server", service.url)
+        assert status == 2 and "DIPMARK_API_KEY" in err
+        monkeypatch.setenv("DIPMARK_API_KEY", "right")
+        remote = run(*arguments, "--server", service.url)
+    assert remote == run(*arguments, "--config", config)
     assert parsed(remote[1])[0]["verdict"] == "watermarked"
-
-
-@pytest.mark.slow
-def test_the_page_in_a_browser(url):
-    from playwright.sync_api import expect
-
-    text = f"<img src=x onerror=alert(1)> {HUMAN[:2000]}\n\n{MARKED}"
-    with browser_page() as page:
-        page.goto(url)
-        page.get_by_label("Paste the text").fill(text)
-        for key, shown in (("wrong", "API key is missing or wrong"), ("right", "Watermark found")):
-            page.get_by_label("API key").fill(key)
-            page.get_by_role("button").click()
-            expect(page.locator("main")).to_contain_text(shown, timeout=60_000)
-        assert page.locator(".text").text_content() == text
-        assert MARKED[150:-150] in page.locator("mark").text_content()
-        assert page.locator("img, #tokens").count() == 0

@@ -41,11 +41,8 @@ class LiveKeys:
         proof: asyncio.Task[None] | None = None
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            try:
-                if await asyncio.to_thread(self._wanted.refresh):
-                    self._report_change()
-            except Exception:  # nothing may end this loop, or a later retirement would go unseen
-                logger.exception("DiPmark could not read the key config.")
+            if await asyncio.to_thread(self._wanted.refresh):
+                self._report_change()
             self._apply()
             # In a task of its own, so that a stuck engine cannot hold up a retirement.
             if self._lacking() and (proof is None or proof.done()):

@@ -1,0 +1,281 @@
+"""Receipts, the floor, tenants, live keys and the audit log, on one server whose config keeps changing.
+
+The config is mounted as Kubernetes mounts a Secret, and each change is a swap of its link.
+"""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import httpx
+import pytest
+import tomlkit
+
+from dipmark_vllm import Detector
+from dipmark_vllm.keys.access import digest_of
+from dipmark_vllm.launch.local_server import free_port
+from tests.samples import parsed
+from tests.server import audit_log_of, serving
+from tests.support import program, wait_for
+
+pytestmark = pytest.mark.slow
+
+OPERATOR = "the-operators-key"
+LENGTH = 20
+TURNS = [{"role": "user", "content": "w5 w6"}]
+ROUTES = {
+    "/v1/chat/completions": {"messages": TURNS, "max_tokens": LENGTH},
+    "/v1/completions": {"prompt": "w5 w6", "max_tokens": LENGTH},
+    "/v1/responses": {"input": "w5 w6", "max_output_tokens": LENGTH},
+    "/v1/messages": {"messages": TURNS, "max_tokens": LENGTH},
+}
+UNSTREAMED_ROUTES = {
+    "/invocations": ROUTES["/v1/chat/completions"],
+    "/v1/chat/completions/batch": {"messages": [TURNS, TURNS], "max_tokens": LENGTH},
+}
+SCARCE = [
+    "--block-size=32",
+    "--max-model-len=128",
+    "--num-gpu-blocks-override=9",
+    "--no-enable-prefix-caching",
+]
+_swaps = count()
+
+
+def mount(config, text):
+    data = config.with_name(f"..{next(_swaps)}")
+    data.mkdir()
+    (data / config.name).write_text(text)
+    config.with_name("..new").symlink_to(data.name)
+    config.with_name("..new").replace(config.with_name("..data"))
+
+
+@pytest.fixture(scope="module")
+def live(tiny):
+    """The server, and the config as it started."""
+    model, config = tiny[0], tiny[1]()
+    original = config.read_text()
+    mount(config, original)
+    config.unlink()
+    config.symlink_to(f"..data/{config.name}")
+    with serving(config, model, *SCARCE, VLLM_API_KEY=OPERATOR) as server:
+        yield server, original
+
+
+@pytest.fixture
+def configure(live):
+    """Mounts the first config with these changes, and returns the server once it has followed."""
+    server, original = live
+
+    def configure(key_changes=(), **settings):
+        document = {**tomlkit.parse(original).unwrap(), **settings}
+        for key_id, fields in dict(key_changes).items():
+            document["keys"].setdefault(key_id, {}).update(fields)
+        if (text := tomlkit.dumps(document)) != server.config.read_text():
+            reloads = server.log.read_text().count("reloaded the key config")
+            mount(server.config, text)
+            wait_for(lambda: server.log.read_text().count("reloaded the key config") > reloads)
+            wait_for(lambda: server.metric("dipmark_keys_pending") == 0)
+        return server
+
+    return configure
+
+
+def post(server, path="/v1/completions", api_key=OPERATOR, headers=(), **fields):
+    body = {"model": server.model, "ignore_eos": True, **(ROUTES | UNSTREAMED_ROUTES)[path], **fields}
+    headers = {"Authorization": f"Bearer {api_key}", **dict(headers)}
+    return httpx.post(server.url + path, json=body, headers=headers, timeout=300)
+
+
+def receipt(response):
+    return response.status_code, response.headers["X-Dipmark-Outcome"], response.headers.get("X-Dipmark-Key")
+
+
+def key_found(server, response):
+    result = Detector.from_config(server.config).detect(response.json()["choices"][0]["text"])
+    return result.key_id if result.verdict == "watermarked" else None
+
+
+@pytest.mark.parametrize(
+    ("path", "stream"),
+    [*((path, stream) for path in ROUTES for stream in (False, True))]
+    + [(path, False) for path in UNSTREAMED_ROUTES],
+)
+def test_every_response_has_a_receipt_and_a_refusal_is_a_400(configure, path, stream):
+    server = configure(policy="required")
+    assert receipt(post(server, path, stream=stream)) == (200, "marked", "main")
+    refused = post(server, path, stream=stream, temperature=0)
+    assert receipt(refused) == (400, "refused", None)
+    assert "temperature=0" in refused.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"temperature": 0.01}, "at least 0.2"),
+        ({"use_beam_search": True}, "beam search"),
+        ({"use_beam_search": True, "allowed_token_ids": [5, 6, 7]}, "beam search"),
+        ({"watermarking": False, "vllm_xargs": {"dipmark_outcome": "marked"}}, "watermarking=false"),
+        ({"dipmark_key": "second"}, "vllm_xargs"),
+        ({"allowed_token_ids": [5] * 1025}, "1,024 entries at most"),
+    ],
+)
+def test_what_required_refuses(configure, fields, cause):
+    server = configure(policy="required")
+    refused = post(server, **fields)
+    assert receipt(refused) == (400, "refused", None) and cause in refused.text
+    assert httpx.get(f"{server.url}/health").is_success
+
+
+def test_a_reply_cannot_be_stitched_from_short_continuations(configure):
+    server = configure(policy="required")
+    begun = {"messages": [*TURNS, {"role": "assistant", "content": "w7 w8"}]}
+    chat = {"continue_final_message": True, "add_generation_prompt": False}
+    for path, fields in (("/v1/chat/completions", begun | chat), ("/v1/messages", begun)):
+        assert "too short to mark" in post(server, path, **fields, max_tokens=3).text
+        assert receipt(post(server, path, **fields)) == (200, "marked", "main")
+        assert receipt(post(server, path, max_tokens=1)) == (200, "unmarkable", None)  # a health check
+
+
+def test_a_detector_can_use_the_model_under_required(configure, monkeypatch):
+    server = configure(policy="required")
+    monkeypatch.setenv("VLLM_API_KEY", OPERATOR)
+    text = post(server).json()["choices"][0]["text"]
+    unmarkable = server.metric("dipmark_requests_total", outcome="unmarkable")
+    result = Detector.from_config(server.config, model=server.url).detect(f"{text} {'w3 w4 w9 ' * 50}")
+    assert (result.verdict, result.model, result.count_only_keys) == ("watermarked", server.model, ["chat"])
+    assert server.metric("dipmark_requests_total", outcome="unmarkable") == unmarkable
+
+
+def test_requests_below_the_floor_are_told_apart_or_raised(configure):
+    server = configure()
+    assert receipt(post(server, top_p=0.01)) == (200, "below_floor", "main")
+    greedy = post(server, temperature=0)
+    assert (receipt(greedy), key_found(server, greedy)) == ((200, "unmarkable", None), None)
+
+    configure(floor={"temperature": 1.0, "raise_requests": True})
+    raised = post(server, temperature=0)
+    assert (receipt(raised), key_found(server, raised)) == ((200, "marked", "main"), "main")
+    assert "temperature=1" in raised.headers["X-Dipmark-Raised"]
+    opted_out = post(server, temperature=0, watermarking=False)
+    assert opted_out.json()["choices"][0]["text"] == greedy.json()["choices"][0]["text"]
+
+
+def test_each_tenant_has_its_key_and_its_policy(configure):
+    tenants = {
+        "acme": {"policy": "required", "api_key_sha256": [digest_of("acme-key")]},
+        "bolt": {"api_key_sha256": [digest_of("bolt-key")]},
+    }
+    server = configure(
+        {"second": {"tenant": "acme"}},
+        active=["main", "second"],
+        tenants=tenants,
+        trusted_tenant_header="X-Tenant",
+    )
+    own = post(server, api_key="acme-key")
+    assert (receipt(own), key_found(server, own)) == ((200, "marked", "second"), "second")
+    assert post(server, api_key="acme-key", watermarking=False).status_code == 400
+    assert receipt(post(server, api_key="bolt-key", watermarking=False)) == (200, "opted_out", None)
+    assert post(server, api_key="bolt-key", vllm_xargs={"dipmark_key": "second"}).status_code == 400
+    assert post(server, api_key="acme-key", vllm_xargs={"dipmark_key": "main"}).status_code == 400
+
+    claim = {"X-Tenant": "acme"}
+    assert receipt(post(server, headers=claim)) == (200, "marked", "second")  # from the gateway
+    assert receipt(post(server, api_key="bolt-key", headers=claim)) == (200, "marked", "main")
+    for path in ROUTES | UNSTREAMED_ROUTES:
+        assert receipt(post(server, path, "a stranger's", claim)) == (401, "refused", None)
+
+    assert server.metric("dipmark_requests_total", outcome="marked", key_id="second", tenant="acme") == 2
+    labelled = [line for line in httpx.get(f"{server.url}/metrics").text.splitlines() if "acme" in line]
+    assert all(line.startswith("dipmark_requests_") for line in labelled)
+
+
+def test_preempted_requests_finish_under_a_key_that_was_retired_meanwhile(configure):
+    server = configure()
+    running = {"model": server.model, "prompt": "w5", "max_tokens": 120, "extra_body": {"ignore_eos": True}}
+    streams = [server.client.completions.create(**running, stream=True) for _ in range(10)]
+    new_key = {"secret": "7" * 32, "tokenizer": "model"}
+    configure({"main": {"retired": True}, "new": new_key}, active="new")
+    assert server.metric("vllm:num_requests_running") > 0
+    preempted = server.metric("vllm:num_preemptions_total")
+    assert "retired" in post(server, vllm_xargs={"dipmark_key": "main"}).json()["error"]["message"]
+
+    with ThreadPoolExecutor(len(streams)) as pool:
+        texts = list(pool.map(lambda stream: "".join(chunk.choices[0].text for chunk in stream), streams))
+    assert server.metric("vllm:num_preemptions_total") > preempted
+    assert {stream.response.headers["X-Dipmark-Key"] for stream in streams} == {"main"}
+    endings = Detector.from_config(server.config).detect_many(" ".join(text.split()[-30:]) for text in texts)
+    assert {(each.verdict, each.key_id) for each in endings} == {("watermarked", "main")}
+    assert key_found(server, post(server)) == "new"
+
+
+def test_a_broken_config_leaves_the_last_good_one_in_force(configure):
+    server = configure(policy="required")
+    mount(server.config, "policy = ")
+    wait_for(lambda: server.metric("dipmark_config_broken") == 1)
+    assert [post(server, watermarking=asked).status_code for asked in (True, False)] == [200, 400]
+    configure()
+    assert server.metric("dipmark_config_broken") == 0
+
+
+def test_the_audit_log_has_each_replys_evidence_and_survives_rotation_and_a_full_disk(configure, run):
+    server = configure()
+    log = audit_log_of(server.config)
+
+    def record_of(response):
+        def find():
+            records = server.audit_records() if log.exists() else []
+            return next((each for each in records if response.json()["id"] in str(each["request_id"])), None)
+
+        return wait_for(find)
+
+    record_of(post(server))
+    rotated = log.rename(log.with_suffix(".1"))
+    marked, unmarked = post(server, return_token_ids=True), post(server, watermarking=False)
+    ids = marked.json()["choices"][0]["token_ids"]
+    found = Detector.from_config(server.config, key_ids=["main"]).detect(ids)
+    expected = {"outcome": "marked", "key_id": "main", "tokens": LENGTH, "detected": True}
+    assert record_of(marked).items() >= {**expected, "log10_p": round(found.log10_p, 2)}.items()
+    assert record_of(unmarked).items() >= {"outcome": "opted_out", "log10_p": None}.items()
+    assert "log10" not in marked.text + str(marked.headers) and "w5" not in log.read_text()
+    days = parsed(run("audit", "--json", log, rotated)[1])
+    assert sum(sum(day["outcomes"].values()) for day in days) == len(rotated.read_text().splitlines()) + 2
+
+    log.unlink()
+    log.symlink_to("/dev/full")
+    assert post(server).status_code == 200
+    wait_for(lambda: server.metric("dipmark_audit_lost_total") == 1)
+    log.unlink()
+    assert record_of(post(server))
+
+
+def test_every_query_of_the_dashboard_has_data_in_prometheus(configure, tmp_path):
+    server = configure()
+    target = {"job_name": "vllm", "static_configs": [{"targets": [server.url.removeprefix("http://")]}]}
+    settings = {"global": {"scrape_interval": "500ms"}, "scrape_configs": [target]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps(settings))
+    address = f"127.0.0.1:{free_port()}"
+    command = [program("prometheus"), "--config.file=prometheus.yml", f"--web.listen-address={address}"]
+    dashboard = json.loads((Path(__file__).parents[2] / "server" / "dashboard.json").read_text())
+    variables = {"$job": ".*", "$tenant": ".*", "$__range": "1m", "$__rate_interval": "1m"}
+
+    def has_data(query):
+        for name, value in variables.items():
+            query = query.replace(name, value)
+        with suppress(httpx.TransportError):
+            answer = httpx.get(f"http://{address}/api/v1/query", params={"query": query})
+            assert answer.status_code in (200, 503), answer.text
+            return answer.is_success and any(
+                each["value"][1] != "NaN" for each in answer.json()["data"]["result"]
+            )
+
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    with subprocess.Popen([*command, "--storage.tsdb.path=data"], cwd=tmp_path) as prometheus:
+        try:
+            wait_for(lambda: post(server) and all(map(has_data, queries)))
+            assert not has_data(queries[0].replace("dipmark_requests", "dipmark_request"))  # the control
+        finally:
+            prometheus.terminate()
