@@ -9,65 +9,67 @@ import json
 import os
 import subprocess
 import sys
-import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import httpx
 import typer
+from tokenizers import Tokenizer
 
+from benchmarks.timing import detect_command, peak_mib, race
 from dipmark_vllm.detect import Detector
-from dipmark_vllm.keys.edits import create_config
+from dipmark_vllm.detect.texts import MAX_LENGTH
+from dipmark_vllm.keys.edits import add_keys, create_config
 from tests.texts import corpus, marked_ids, word_tokens
+from tests.verifier.running import verifier
 
-COMMAND = (sys.executable, "-m", "dipmark_vllm")
+MANY_KEYS = 36
 _TRANSFORMERS_TEXTS = 10  # it draws a permutation of the vocabulary a token, so a sample is timed
-# A child inherits its parent's peak memory, so a small parent starts the command and reports it.
-_PEAK_MEMORY = (
-    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, "
-    "stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL); "
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-)
+_BARE_START = "import numpy, sys, tokenizers; tokenizers.Tokenizer.from_file(sys.argv[1])"
 
 
-def race(repeats: int, **contenders: Callable[[], object]) -> dict[str, float]:
-    seconds = dict.fromkeys(contenders, float("inf"))
-    for _ in range(repeats):
-        for name, run in contenders.items():
-            start = time.perf_counter()
-            run()
-            seconds[name] = min(seconds[name], time.perf_counter() - start)
-    return seconds
+def cut(tokenizer: Tokenizer, text: str, count: int, tokens: int) -> list[list[int]]:
+    ids = tokenizer.encode(text, add_special_tokens=False).ids
+    return [ids[at : at + tokens] for at in islice(cycle(range(0, len(ids) - tokens, tokens)), count)]
 
 
-def detect_command(path: Path) -> None:
-    subprocess.run(
-        [*COMMAND, "detect", "--json", path], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+def short_file(folder: Path, repeats: int) -> None:
+    file = folder / "short.txt"
+    file.write_text(corpus("English")[:1000])
+    bare = [sys.executable, "-c", _BARE_START, *(folder / "tokenizers").glob("*.json")]
+    seconds = race(
+        3 * repeats, bare=partial(subprocess.run, bare, check=True), ours=partial(detect_command, file)
+    )
+    ratio = seconds["ours"] / seconds["bare"]
+    print(
+        f"One short file: {seconds['ours']:.2f} s, {ratio:.2f} × starting Python with NumPy and the tokenizer"
     )
 
 
-def peak_mib(path: Path) -> float:
-    return (
-        int(subprocess.check_output([sys.executable, "-c", _PEAK_MEMORY, *COMMAND, "detect", "--json", path]))
-        / 1024
+def many_keys(config: Path, texts: list[str], repeats: int) -> None:
+    detector = Detector.from_config(config)
+    single = replace(detector, keys=detector.keys[:1])
+    seconds = race(
+        repeats,
+        one=lambda: deque(single.detect_many(texts), 0),
+        many=lambda: deque(detector.detect_many(texts), 0),
     )
+    print(f"{len(detector.keys)} keys take {seconds['many'] / seconds['one']:.2f} × as long as one")
 
 
-@contextmanager
-def verifier() -> Iterator[httpx.Client]:
-    with subprocess.Popen(
-        [*COMMAND, "verifier", "--port", "0"], stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            assert process.stdout
-            with httpx.Client(base_url=process.stdout.readline().split()[-1], timeout=600) as client:
-                yield client
-        finally:
-            process.terminate()
+def memory(folder: Path, many: Path) -> None:
+    file = folder / "long.txt"
+    for language, length in (("English", 2_000_000), ("English", MAX_LENGTH), ("Chinese", MAX_LENGTH)):
+        text = corpus(language)
+        file.write_text((text * (1 + length // len(text)))[:length], "utf-8")
+        peaks = (
+            f"{peak_mib(file):,.0f} MiB with one key, {peak_mib(file, '--config', many):,.0f} with "
+            f"{MANY_KEYS}"
+        )
+        print(f"{length:,} characters of {language}: {peaks}", flush=True)
 
 
 def from_ids(detector: Detector, kinds: dict[str, list[list[int]]], repeats: int) -> None:
@@ -98,24 +100,24 @@ def from_text(detector: Detector, kind: str, texts: list[str], file: Path, repea
     tokenizer = detector.keys[0].tokenizer
     file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     thousands = [texts[first : first + 1000] for first in range(0, len(texts), 1000)]
-    with verifier() as http:
+    with verifier(os.environ["DIPMARK_CONFIG"]) as service:
         seconds = race(
             repeats,
-            plain=lambda: [len(tokenizer.encode_batch(part, add_special_tokens=False)) for part in thousands],
             fast=lambda: [
                 len(tokenizer.encode_batch_fast(part, add_special_tokens=False)) for part in thousands
             ],
             library=lambda: deque(detector.detect_many(texts), 0),
             command=lambda: detect_command(file),
             HTTP=lambda: [
-                http.post("/v1/watermark/detect", json={"texts": part}).raise_for_status()
+                service.http.post("/v1/watermark/detect", json={"texts": part}).raise_for_status()
                 for part in thousands
             ],
         )
-    plain, fast = seconds.pop("plain"), seconds.pop("fast")
-    print(f"{kind}: the tokenizer's encode_batch takes {plain:.2f} s, and encode_batch_fast {fast:.2f} s")
-    for name, taken in seconds.items():
-        print(f"  {name:8}{taken:6.2f} s: {plain / taken:.0%} and {fast / taken:.0%} of their speeds")
+    fast = seconds.pop("fast")
+    shares = ", ".join(f"{name} {fast / taken:.0%}" for name, taken in seconds.items())
+    print(
+        f"{kind}: of the speed of encode_batch_fast ({len(texts) / fast:,.0f} texts/s): {shares}", flush=True
+    )
 
 
 def main(
@@ -125,40 +127,35 @@ def main(
     bulk: int = 50_000,
     repeats: int = 2,
 ) -> None:
-    if not (prose := corpus("English")):
-        sys.exit("The human text comes from Debian's package `fortunes`: install it.")
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
         os.environ |= {"DIPMARK_CONFIG": str(folder / "dipmark.toml"), "XDG_CACHE_HOME": scratch}
-        create_config(folder / "dipmark.toml", model)
-        (folder / "short.txt").write_text(prose[:1000])
-        first = race(1, run=lambda: detect_command(folder / "short.txt"))["run"]
-        later = race(repeats, run=lambda: detect_command(folder / "short.txt"))["run"]
-        print(f"One short file: {later:.2f} s ({first:.2f} s the first time, which checks the fingerprint)")
+        many = folder / "many.toml"
+        for config in (folder / "dipmark.toml", many):
+            create_config(config, model)
+        for _ in range(MANY_KEYS - 1):
+            add_keys(many, activate=True)
+        short_file(folder, repeats)
 
         detector = Detector.from_config()
         key = detector.keys[0]
-        ids = key.tokenizer.encode(prose, add_special_tokens=False).ids
+        wrapped = corpus("English")  # its hard line breaks get it a second reading
         kinds = {
-            "human": [
-                ids[at : at + tokens] for at in islice(cycle(range(0, len(ids) - tokens, tokens)), texts)
-            ],
+            "clean": cut(key.tokenizer, " ".join(wrapped.split()), texts, tokens),
             "marked": marked_ids(key.watermark, word_tokens(key.tokenizer), (texts, tokens)).tolist(),
+            "wrapped": cut(key.tokenizer, wrapped, texts, tokens),
         }
-        print(
-            f"\n{bulk:,} texts of {tokens} tokens from text, passage search on; the command's start-up counts"
-        )
+        print(f"\n{bulk:,} texts of {tokens} tokens; the command's start-up counts")
         for kind, replies in kinds.items():
-            many = list(islice(cycle(key.tokenizer.decode_batch(replies)), bulk))
-            from_text(detector, kind, many, folder / "bulk.jsonl", repeats)
-        (folder / "fewer.jsonl").write_text(
-            "".join((folder / "bulk.jsonl").read_text().splitlines(True)[: bulk // 10])
-        )
-        fewer, more = peak_mib(folder / "fewer.jsonl"), peak_mib(folder / "bulk.jsonl")
-        print(f"Command's peak memory: {fewer:.0f} MiB for {bulk // 10:,} texts, {more:.0f} MiB for {bulk:,}")
+            repeated = list(islice(cycle(key.tokenizer.decode_batch(replies)), bulk))
+            from_text(detector, kind, repeated, folder / "bulk.jsonl", repeats)
+            if kind == "clean":
+                many_keys(many, repeated[: bulk // 5], repeats)
+                print(f"The command's peak memory is {peak_mib(folder / 'bulk.jsonl'):.0f} MiB")
+        memory(folder, many)
 
-        print(f"\n{texts:,} texts of {tokens} tokens from ids, passage search on")
-        from_ids(detector, kinds, repeats)
+        print(f"\n{texts:,} texts of {tokens} tokens from ids")
+        from_ids(detector, {kind: kinds[kind] for kind in ("clean", "marked")}, repeats)
 
 
 if __name__ == "__main__":

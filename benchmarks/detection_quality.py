@@ -3,16 +3,45 @@
 python -m benchmarks.detection_quality
 """
 
+import torch
 import typer
+from tokenizers import Tokenizer
 
+from dipmark_vllm.detect.calibration import Calibration
 from dipmark_vllm.detect.comparisons import DetectorKey
 from dipmark_vllm.keys.tokenizers import load_tokenizer
+from dipmark_vllm.models import open_model
 from dipmark_vllm.scheme import Watermark
 from tests.texts import CORPORA, corpus
 from tests.trials import HUMAN_TOKENS, TOKENIZERS, false_alarms, passage_trials
 
 
-def main(trials: int = 400, texts: int = 400, fresh_keys: int = 100) -> None:
+def show(title: str, calibration: Calibration) -> None:
+    levels = calibration.levels[1:]
+    cells = (
+        f"{at.fresh.realised / at.declared:5.2f}{'!' if at.fresh.low > at.declared else ' '}" for at in levels
+    )
+    worst = levels[0].worst_fresh / levels[0].declared
+    print(f"{title} {' '.join(cells)}  worst pair at 1e-2: {worst:.1f}", flush=True)
+
+
+def with_models(tokenizer: Tokenizer, texts: int, fresh_keys: int) -> None:
+    """The model knows English and code, and is the wrong one for the other languages."""
+    print(f"\nThe same with a model, over {fresh_keys} pairs of keys")
+    model = open_model(TOKENIZERS[0])
+    for name in CORPORA:
+        show(f"{'trained':36} {name:12}", false_alarms(tokenizer, name, texts, fresh_keys, model))
+    torch.manual_seed(0)
+    for weights in model.network.parameters():
+        if weights.ndim > 1:
+            torch.nn.init.normal_(weights, std=0.1)
+    for name in ("English", "code"):
+        show(f"{'random weights':36} {name:12}", false_alarms(tokenizer, name, texts, fresh_keys, model))
+
+
+def main(
+    trials: int = 400, texts: int = 400, fresh_keys: int = 100, model_texts: int = 50, model_keys: int = 1000
+) -> None:
     tokenizers = {name: load_tokenizer(name) for name in TOKENIZERS}
     print(f"A passage in {HUMAN_TOKENS:,} human tokens: share found, median overlap")
     for scheme in ("layered", "paper"):
@@ -26,13 +55,8 @@ def main(trials: int = 400, texts: int = 400, fresh_keys: int = 100) -> None:
     print(f"\nRealised over declared alarms at 1e-2, 1e-3 and 1e-4, over {fresh_keys} pairs of keys")
     for model, tokenizer in tokenizers.items():
         for name in CORPORA:
-            levels = false_alarms(tokenizer, name, texts, fresh_keys).levels[1:]
-            cells = (
-                f"{at.fresh.realised / at.declared:5.2f}{'!' if at.fresh.low > at.declared else ' '}"
-                for at in levels
-            )
-            worst = levels[0].worst_fresh / levels[0].declared
-            print(f"{model:36} {name:12} {' '.join(cells)}  worst pair at 1e-2: {worst:.1f}", flush=True)
+            show(f"{model:36} {name:12}", false_alarms(tokenizer, name, texts, fresh_keys))
+    with_models(tokenizers[TOKENIZERS[0]], model_texts, model_keys)
     print("! would mark a rate whose 95% interval lies above the declared one.")
 
 

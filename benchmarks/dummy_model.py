@@ -1,9 +1,8 @@
-"""A model folder for `--load-format dummy`, with a key config: python -m benchmarks.dummy_model FOLDER
+"""A model folder for `--load-format dummy`, with an 8B model's shape and a key config.
 
 Its weights are random and its words are "w0", "w1" and so on. The text is noise, and carries the mark.
 """
 
-import sys
 from pathlib import Path
 
 from dipmark_vllm.keys.edits import create_config
@@ -21,6 +20,8 @@ SHAPE_8B = {
 }
 
 
-if __name__ == "__main__":
-    folder = write_model(Path(sys.argv[1]), SHAPE_8B)
+def write_8b(folder: Path) -> Path:
+    """Returns the key config, which is in the model's folder."""
+    write_model(folder, SHAPE_8B)
     create_config(folder / "dipmark.toml", str(folder))
+    return folder / "dipmark.toml"

@@ -14,13 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.dummy_model import SHAPE_8B
+from benchmarks.dummy_model import write_8b
 from dipmark_vllm import Detector
-from dipmark_vllm.keys.edits import create_config
-from tests.dummy_models import write_model
+from dipmark_vllm.launch.device import GPU_WORKER
 
 ENGINES: dict[str, dict[str, Any]] = {
-    "serve": {"worker_cls": "dipmark_vllm.plugin.worker.Worker"},  # what `dipmark serve` passes
+    "serve": {"worker_cls": GPU_WORKER},  # what `dipmark serve` passes
     "entry-point": {},
     "gumbel": {"watermark_config": {"key": 42}},
 }
@@ -86,8 +85,7 @@ def main() -> None:
     options = parser.parse_args()
     print("| engine | truncation | batch | unmarked tokens/s | on over off | detected, on and off |")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = write_model(Path(scratch), SHAPE_8B)
-        create_config(folder / "dipmark.toml", str(folder))
+        folder = write_8b(Path(scratch)).parent
         for engine in options.engines:
             process = multiprocessing.get_context("spawn").Process(
                 target=measure, args=(engine, folder, options)

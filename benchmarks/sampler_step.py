@@ -1,4 +1,4 @@
-"""The whole step of vLLM's real sampler on a GPU: python -m benchmarks.sampler_step [--quick] [--json FILE]
+"""The whole step of vLLM's real sampler on a GPU: python -m benchmarks.sampler_step
 
 Every cell is the median GPU time / host time in microseconds. A matrix product runs ahead of each step, as
 a forward pass would, so the host's time hides behind it and the logits are not in the cache.
@@ -19,20 +19,22 @@ import numpy as np
 import torch
 import triton
 import vllm
-from dipmark_vllm.plugin.served import ServedKeys
-from dipmark_vllm.plugin.shortcut import Shortcut
 from pydantic import SecretStr
 from vllm.v1.watermarking.gpu_sampler import GPUWatermarkSampler
 from vllm.v1.watermarking.gumbel import GumbelWatermarker
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcessor, LogitsProcRequestState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from dipmark_vllm.keys.config import Key
+from dipmark_vllm.keys.config import Key, KeyConfig
+from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.plugin import policy
+from dipmark_vllm.plugin.decision import stamp
+from dipmark_vllm.plugin.engine_keys import HeldKeys
 from dipmark_vllm.plugin.marker import Marker
+from dipmark_vllm.plugin.sampler import MarkingSampler
 from dipmark_vllm.plugin.sampler_rig import SamplerRig
 
-DEVICE = torch.device("cuda")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # a test builds the rigs on a CPU
 ENGINE_CONFIG = SimpleNamespace(speculative_config=None, reasoning_config=None)
 TRUNCATIONS: dict[str, dict[str, Any]] = {
     "none": {},
@@ -61,15 +63,16 @@ class Cell(NamedTuple):
     marked: str = "all"
 
 
-def cells(quick: bool) -> Iterator[Cell]:
-    batches = (1, 32, 256) if quick else (1, 32, 256, 1024)
-    vocabs = (151_936,) if quick else (49_152, 151_936, 262_144)
-    yield from (Cell(*each) for each in product(vocabs, TRUNCATIONS, ("peaked", "flat"), batches))
-    for truncation, batch in product(("none", "top-p"), (1, 32, 256)):
-        yield Cell(151_936, truncation, "peaked", batch, history=32_000)
+def cells(vocab: int) -> Iterator[Cell]:
+    yield from (Cell(vocab, *each) for each in product(TRUNCATIONS, ("peaked", "flat"), (1, 32, 256)))
+
+
+def mixed_cells(vocab: int) -> Iterator[Cell]:
+    for truncation, batch in product(("none", "top-p"), (256, 32, 1)):
         if batch > 1:
-            yield Cell(151_936, truncation, "peaked", batch, marked="half")
-            yield Cell(151_936, truncation, "peaked", batch, marked="one")
+            yield Cell(vocab, truncation, "peaked", batch, marked="half")
+            yield Cell(vocab, truncation, "peaked", batch, marked="one")
+        yield Cell(vocab, truncation, "peaked", batch, history=32_000)
 
 
 class DoNothing(LogitsProcessor):
@@ -92,6 +95,14 @@ class PapersRecipe(LogitsProcessor):
         return logits.scatter_(1, order, f.diff(prepend=torch.zeros_like(f[:, :1])).relu().log())
 
 
+@cache
+def keyring_of(arm: str) -> Keyring:
+    key = Key(
+        secret=SecretStr("5a" * 16), scheme="paper" if "paper" in arm else "layered", tokenizer="unused"
+    )
+    return Keyring.select(KeyConfig(format=1, active=["key"], keys={"key": key}))
+
+
 def make_sampler(arm: str, states: LogitsProcRequestState, **arguments: Any) -> Sampler:
     if arm == "gumbel":
         return GPUWatermarkSampler(GumbelWatermarker(42), **arguments)
@@ -101,12 +112,9 @@ def make_sampler(arm: str, states: LogitsProcRequestState, **arguments: Any) -> 
         return Sampler(
             custom_logits_processors=[make(ENGINE_CONFIG, states) for make in processors], **arguments
         )
-    key = Key(secret=SecretStr("5a" * 16), scheme=scheme, tokenizer="unused")
-    marker = Marker(ServedKeys("default-on", "key", {"key": key}), states)
+    marker = Marker(keyring_of(arm), HeldKeys(keyring_of(arm).config), states)
     sampler = Sampler(custom_logits_processors=[marker], **arguments)
-    if path == "serve":
-        Shortcut(sampler, marker)
-    return sampler
+    return MarkingSampler(sampler, marker) if path == "serve" else sampler
 
 
 def make_logits(cell: Cell) -> list[torch.Tensor]:
@@ -135,7 +143,7 @@ def make_rig(arm: str, cell: Cell) -> SamplerRig:
     for row in range(cell.batch):
         marked = {"all": True, "half": row % 2 == 0, "one": row == 0}[cell.marked]
         params.append(vllm.SamplingParams(watermarking=marked, **TRUNCATIONS[cell.truncation]))
-        policy.stamp(params[-1], policy.Outcome.MARKED if marked else policy.Outcome.OPTED_OUT)
+        stamp(params[-1], policy.decide(params[-1], keyring_of(arm)))
     replies = make_replies(cell.vocab, cell.batch, cell.history)
     rig = SamplerRig(ENGINE_CONFIG, params, replies, cell.vocab, DEVICE, partial(make_sampler, arm))
     rig.positions -= WARM_UP + STEPS
@@ -160,13 +168,14 @@ def time_steps(rig: SamplerRig, batches: list[torch.Tensor], ahead: torch.Tensor
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one vocabulary, and batches up to 256")
+    parser.add_argument("--vocab", type=int, default=151_936)
+    parser.add_argument("--mixed", action="store_true", help="long histories, and partly marked batches")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     machine = f"{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, Triton {triton.__version__}"
     print(machine, "| " + " | ".join((*Cell._fields, *ARMS)) + " |", sep="\n\n")
     ahead, results = torch.randn(8192, 8192, device=DEVICE, dtype=torch.bfloat16) / 90, []
-    for cell in cells(options.quick):
+    for cell in (mixed_cells if options.mixed else cells)(options.vocab):
         batches = make_logits(cell)
         # The recipe is slow, and alike in every cell.
         has_recipe = cell == Cell(151_936, "none", "peaked", cell.batch)

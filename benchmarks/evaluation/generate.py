@@ -67,6 +67,7 @@ def generate(
         scaled[(scaled - scaled[:, :1]).exp() < setting.min_p] = -torch.inf
         log_p = TopPLogitsWarper(setting.top_p)(ids, scaled).log_softmax(-1)
         log_p[~unfinished, 1:] = -torch.inf  # a certain token costs the markers nothing
+        log_p[~unfinished, 0] = 0
         marked, running = log_p.clone(), unfinished.tolist()
         for rows, mark in groups:
             if any(running[row] for row in rows):

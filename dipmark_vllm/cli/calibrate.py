@@ -48,7 +48,7 @@ def calibrate(
     text_field: TextFieldOption = "text",
     encoding: EncodingOption = None,
 ) -> None:
-    """Compare realised with declared false alarms on human text, and recommend a threshold."""
+    """Measure false alarms on human text, and recommend a threshold."""
     from dipmark_vllm.detect import Detector, calibration
     from dipmark_vllm.reading.reader import Reader
     from dipmark_vllm.reading.record import FieldNames

@@ -52,7 +52,7 @@ def capacity(
     plot: PlotOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
 ) -> None:
-    """Measure how many tokens and words of a server's replies it takes to detect the mark."""
+    """Measure how much of a server's text detection needs."""
     from rich.console import Console
 
     from dipmark_vllm.keys.config import KeyConfig

@@ -18,7 +18,7 @@ def demo(
         ".demo"
     ),
 ) -> None:
-    """Serve a small model, ask it for a marked and an unmarked reply, and detect both."""
+    """Serve a small model, and detect a marked and an unmarked reply."""
     from dipmark_vllm.detect import Detector
     from dipmark_vllm.keys.edits import create_config
     from dipmark_vllm.launch.device import CPU_MODEL

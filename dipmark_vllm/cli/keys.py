@@ -61,7 +61,7 @@ def _time(moment: datetime | None) -> str | None:
     return None if moment is None else moment.isoformat().replace("+00:00", "Z")
 
 
-@keys.command("add", help="Add a key on standby, so that detectors can have it before it marks anything.")
+@keys.command("add", help="Add a key on standby. Detectors can then have it before it marks anything.")
 @keys.command("rotate", help="Add a key and make it active. The key that it replaces still detects.")
 def new_key(
     context: typer.Context,

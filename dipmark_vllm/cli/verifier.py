@@ -20,7 +20,9 @@ _SHUTDOWN_SECONDS = 5  # that requests get to finish, after SIGTERM
 
 def verifier(
     config: ConfigOption = None,
-    host: Annotated[str, typer.Option(help="Any address but loopback needs API keys.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any address but loopback needs API keys.")
+    ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8100,
     with_model: WithModelOption = None,
     no_model: NoModelOption = False,
@@ -36,7 +38,7 @@ def verifier(
         ),
     ] = False,
 ) -> None:
-    """Serve detection over HTTP, with a page for texts and files, so that analysts need no secret."""
+    """Serve detection over HTTP and as a page. Analysts then need no secret."""
     require_verifier_extra()
     import uvicorn
 

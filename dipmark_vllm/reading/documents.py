@@ -16,6 +16,7 @@ from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.reading import unread
 from dipmark_vllm.reading.blocks import Block, compose
 from dipmark_vllm.reading.markdown import markdown_blocks
+from dipmark_vllm.reading.opendocument import mend_lists
 from dipmark_vllm.reading.pages import undo_pagination
 from dipmark_vllm.reading.sandbox import Extracted
 
@@ -35,6 +36,8 @@ def extract(data: bytes, is_html: bool) -> Extracted:
     is_pdf = document.mime_type == "application/pdf"
     if is_pdf:
         undo_pagination(blocks)
+    if package and "opendocument.text" in document.mime_type:
+        mend_lists(blocks, package)
     if is_html:
         _mark_surroundings(blocks, data)
     text, formatting = compose(blocks)

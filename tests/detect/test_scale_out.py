@@ -8,7 +8,7 @@ import pytest
 
 from tests.samples import HUMAN, MARKED
 
-PAGE = Path(__file__).parents[2] / "docs" / "scale-out.md"
+PAGE = Path(__file__).parents[2] / "docs" / "detect.md"
 
 
 @pytest.mark.slow
@@ -22,7 +22,7 @@ def test_the_documented_ray_recipe(config, detector, tmp_path):
         ids = range(30 * part, 30 * part + 30)
         pq.write_table(pa.table({"id": ids, "text": texts * 10}), tmp_path / "corpus" / f"{part}.parquet")
     (tmp_path / "scan.py").write_text(
-        re.search(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)[1]
+        re.search(r'```python\n("""python scan.*?)```', PAGE.read_text("utf-8"), re.DOTALL)[1]
     )
     loopback_only = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

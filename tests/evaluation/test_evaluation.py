@@ -7,11 +7,13 @@ from dipmark_vllm.detect.comparisons import DetectorKey
 from dipmark_vllm.detect.detector import Detector
 from dipmark_vllm.keys.tokenizers import load_tokenizer
 from tests.adapters.test_transformers import tiny_model
+from tests.detect.test_model import Chain, written
 from tests.support import MODEL
 
 torch = pytest.importorskip("torch")
 watermarking = pytest.importorskip("vllm.v1.watermarking")
 
+from benchmarks.evaluation import helped  # noqa: E402
 from benchmarks.evaluation.arms import ARMS, VOCABULARY, on_whole_vocabulary  # noqa: E402
 from benchmarks.evaluation.decoder import BLOCK, Decoder, load_model  # noqa: E402
 from benchmarks.evaluation.estimators import Scored, auc  # noqa: E402
@@ -98,3 +100,12 @@ def test_finished_work_is_not_done_again(tmp_path):
     with pytest.raises(ZeroDivisionError):
         stored(path, lambda: 1 / 0)
     assert stored(path, lambda: [1]) == stored(path, lambda: [2]) == [1]
+
+
+def test_the_normal_tail_is_close_to_the_detectors_exact_one(detector):
+    chain, watermark = Chain(detector.keys[0].tokenizer), ARMS["layered"].watermark(1)
+    ids = np.array(written(watermark, 60), np.uint32)
+    (predictions,) = chain.read([ids], [None])
+    estimate = helped.layered_log_p(*helped.layered_terms(1, ids, predictions).sum(axis=1)) / np.log(10)
+    exact = Detector((DetectorKey("key", watermark, chain.tokenizer, model=chain),)).detect(ids).log10_p
+    assert exact < -4 and estimate == pytest.approx(exact, rel=0.1)

@@ -3,6 +3,7 @@
 import html
 import io
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,13 +13,12 @@ from email.message import EmailMessage
 
 import pytest
 
+from dipmark_vllm.detect.rewriting import rewrite
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.reading import containers, sandbox
 from tests.reading.support import contents, errors, read
-from tests.samples import HUMAN, MARKED, browser_page
-from tests.support import DATA, program
-
-JOURNEYS = DATA / "journeys"
+from tests.samples import HUMAN, JOURNEYS, MARKED, browser_page
+from tests.support import program
 
 
 def zipped(members):
@@ -58,6 +58,26 @@ def test_a_docx_gives_its_tables_and_each_text_box_once():
     table = f"<w:tbl><w:tr><w:tc>{paragraph('A cell')}</w:tc></w:tr></w:tbl>"
     (text,) = contents(read("a.docx", docx(paragraph("Tom & a < b") + drawing + table)))
     assert [text.count(words) for words in ("Tom & a < b", "In a box", "A cell")] == [1, 1, 1]
+
+
+def test_an_opendocument_list_keeps_its_bullets_and_its_bold():
+    with zipfile.ZipFile(JOURNEYS / "odt.odt") as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    styles = (
+        '<office:automatic-styles><style:style style:name="T"><style:text-properties fo:font-weight="bold"/>'
+        '</style:style><text:list-style style:name="L"><text:list-level-style-bullet text:level="1"/>'
+        "</text:list-style></office:automatic-styles>"
+    )
+    body = (
+        '<office:body><office:text><text:list text:style-name="L"><text:list-item><text:p>'
+        '<text:span text:style-name="T">Pack:</text:span> light'
+        "</text:p></text:list-item></text:list></office:text></office:body>"
+    )
+    head = re.match(".*?<office:document-content[^>]*>", parts["content.xml"].decode(), re.DOTALL)[0]
+    (record,) = read(
+        "a.odt", zipped(parts | {"content.xml": f"{head}{styles}{body}</office:document-content>"})
+    )
+    assert rewrite(record.text.content, [lambda _: record.text.formatting]) == "- **Pack:** light"
 
 
 @pytest.mark.parametrize(
