@@ -17,6 +17,8 @@ HAS_GPU = shutil.which("nvidia-smi") is not None and os.environ.get("CUDA_VISIBL
 if not HAS_GPU:
     os.environ.update(CPU_ENVIRONMENT)  # read when Triton and vLLM are first imported
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+# It would move with XDG_CACHE_HOME, and vLLM would inspect each architecture anew in every run.
+os.environ.setdefault("VLLM_CACHE_ROOT", os.path.expanduser("~/.cache/vllm"))
 
 
 def pytest_runtest_setup(item):

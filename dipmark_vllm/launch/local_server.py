@@ -67,5 +67,6 @@ def wait_until_healthy(url: str, process: subprocess.Popen[bytes], log: Path) ->
                 if client.get(f"{url}/health").is_success:
                     return
             time.sleep(0.5)
-    errors = [line for line in log.read_text(errors="replace").splitlines() if "Error: " in line]
+    lines = log.read_text(errors="replace").splitlines()
+    errors = [line for line in lines if "Error: " in line and "WARNING" not in line]
     raise DipmarkError(f"vLLM did not start. {errors[0] if errors else ''}\nIts log is {log}")

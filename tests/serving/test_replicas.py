@@ -20,7 +20,8 @@ from tests.support import wait_for
 
 pytestmark = pytest.mark.slow
 
-SEVERAL_RANKS = {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+# If the first is set at all, ranks may share a memory node. At 0 it asks for no core of their own.
+SEVERAL_RANKS = {"VLLM_CPU_SIM_MULTI_NUMA": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
 def test_keys_rotate_under_load_with_data_and_tensor_parallelism(tiny):
