@@ -67,8 +67,7 @@ async def cpu_seconds(server: Server, tokens: int) -> float:
 
 
 async def longest_stall(keyring: Keyring, folder: Path, tokens: int) -> float:
-    """The seconds for which an idle event loop waits at most, while 256 replies that end at once
-    are recorded."""
+    """An idle event loop's longest wait in seconds, while 256 replies that end at once are recorded."""
     from dipmark_vllm.plugin.front.recorder import Entry, Recorder
 
     recorder = Recorder(AuditLog(folder / "audit.jsonl"), keyring)

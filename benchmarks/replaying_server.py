@@ -1,6 +1,6 @@
-"""`dipmark serve` with the engine's outputs replayed, so that the API process has all of its work
-and no model
-holds it up. Without DIPMARK_CONFIG it is vLLM as if the plugin were not installed.
+"""`dipmark serve` with the engine's outputs replayed, so that no model holds the API process up.
+
+Without DIPMARK_CONFIG it is vLLM as if the plugin were not installed.
 """
 
 import asyncio

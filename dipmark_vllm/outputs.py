@@ -40,8 +40,7 @@ def kind_of(path: Path) -> Kind | None:
 
 
 def check_output(path: Path | None, kind: Kind) -> None:
-    """A run takes minutes, so whatever would lose its result, or another file, is refused before
-    it starts."""
+    """Refuse, before a long run starts, whatever would lose its result or another file."""
     if path is None:
         return
     if kind == "plot" and path.suffix.lower() not in PLOT_SUFFIXES:

@@ -1,5 +1,4 @@
-"""Detection with a language model's help: ours, by the product's own statistic, and Gumbel's, as
-the fair rival."""
+"""Detection with a language model's help: ours, by the product's own code, and Gumbel's, as the rival."""
 
 from collections.abc import Callable, Sequence
 

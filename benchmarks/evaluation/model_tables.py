@@ -1,5 +1,4 @@
-"""The report's tables on detection with a language model, the two further baselines, and the
-sampling floor."""
+"""The report's tables on a language model's help, two further baselines, and the sampling floor."""
 
 from dataclasses import replace
 from functools import cache, partial

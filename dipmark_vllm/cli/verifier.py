@@ -51,9 +51,8 @@ def verifier(
 
     log_to_stderr()
     choice = model_choice(with_model, no_model)
-    model = (
-        open_model(choice) if isinstance(choice, str) else choice
-    )  # once, however often the config changes
+    # It is opened once, however often the config changes.
+    model = open_model(choice) if isinstance(choice, str) else choice
     door = Door(host, [api_key_in(VERIFIER_KEY_VARIABLE)])
     state = Verifier(config_path(config), door, model, allow_tokens=allow_tokens)
     state.signer = open_signer(config_path(config), signing_key, issuer)

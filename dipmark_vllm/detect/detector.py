@@ -74,9 +74,8 @@ class Detector:
         self, texts: Sequence[Text | DipmarkError], detail: Detail | None = None
     ) -> list[Detection]:
         """`detect_many` for a few texts, on the caller's own thread."""
-        results = Verdicts(self.batch(texts), len(self.keys), self.threshold, self.passage_search).results(
-            detail
-        )
+        verdicts = Verdicts(self.batch(texts), len(self.keys), self.threshold, self.passage_search)
+        results = verdicts.results(detail)
         if self._count_only_keys:
             for result in results:
                 result.count_only_keys = list(self._count_only_keys)

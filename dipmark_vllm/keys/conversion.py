@@ -30,9 +30,8 @@ def convert(location: str, revision: str | None, trust_remote_code: bool) -> Tok
     encode = partial(loaded.encode, add_special_tokens=False)
     for candidate in _candidates(loaded, location, revision):
         if not differences(candidate, encode):
-            is_bare_tiktoken = _is_tiktoken_file(getattr(loaded, "vocab_file", None)) and not _tiktoken_in(
-                loaded
-            )
+            has_tiktoken_file = _is_tiktoken_file(getattr(loaded, "vocab_file", None))
+            is_bare_tiktoken = has_tiktoken_file and not _tiktoken_in(loaded)
             return with_fitting_rule(candidate) if is_bare_tiktoken else candidate
     raise TokenizerError(f"no conversion of its {type(loaded).__name__} gives the same ids")
 

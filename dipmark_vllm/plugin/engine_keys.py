@@ -36,9 +36,8 @@ class HeldKeys:
     def refresh(self) -> list[str]:
         """Take up the keys that the config has gained. Returns the fingerprints of all that are held."""
         if self._path is not None:
-            with suppress(
-                DipmarkError
-            ):  # the front end reports a broken config, or the keys that are lacking
+            # The front end reports a broken config, or the keys that are lacking.
+            with suppress(DipmarkError):
                 self._add(KeyConfig.load(self._path))
         return list(filter(None, self._watermarks))
 

@@ -26,9 +26,8 @@ _SHORTEST_CONTINUATION_WINDOWS = 4
 @dataclass(frozen=True)
 class Caller:
     tenant: str | None = None
-    continues_a_reply: Callable[[], bool] = lambda: (
-        False
-    )  # asked only where it matters, as it parses the body
+    # It parses the request's body, so it is asked only where it matters.
+    continues_a_reply: Callable[[], bool] = lambda: False
 
 
 def decide(params: "SamplingParams", keyring: Keyring, caller: Caller = Caller()) -> Decision:

@@ -1,5 +1,4 @@
-"""Every part of vLLM that we use and that is not its plugin interface. A new vLLM is checked
-against this file.
+"""Every part of vLLM that the plugin uses beyond its interface. A new vLLM is checked against this file.
 
 The names in `_PLACES` are imported when they are first used, because the API process needs few of them.
 """

@@ -101,8 +101,7 @@ class JsonRecords:
         if turns is None:
             raise DipmarkError(
                 f"it has no string `{self._names.text}` and no list `token_ids`, and is not an API "
-                "response or "
-                "a chat; name the field with --text-field"
+                "response or a chat; name the field with --text-field"
             )
         if found := list(replies.chat_replies(turns)):
             return found, "turn"

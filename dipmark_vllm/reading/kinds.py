@@ -60,7 +60,7 @@ _EVENT = re.compile(r"((id|event|retry)?:.*\s+)*data: ?\{")
 
 
 def kind_of(head: bytes, name: str) -> Kind:
-    """ "auto" is text, which may yet turn out to hold JSON records. A kind that is not read is refused."""
+    """The kind "auto" is text, which may yet hold JSON records. A kind that is not read is refused."""
     if head.startswith(b"PK\3\4") or head.startswith(b"PK\5\6"):
         return "zip"
     if _DOCUMENT.match(head):

@@ -35,9 +35,8 @@ _SPARSE_PAGE = 500  # characters
 
 _UNMAPPED = re.compile("[?\ufffd\0-\b\x0e-\x1f\ue000-\uf8ff]")
 _MOST_UNMAPPED = 0.08  # of the characters
-_LONE_LETTER = re.compile(
-    r"(?<!\S)[b-hj-np-tB-HJ-NP-T] (?=[a-z])"
-)  # none of these is a word in many languages
+# Few languages have any of these letters as a word.
+_LONE_LETTER = re.compile(r"(?<!\S)[b-hj-np-tB-HJ-NP-T] (?=[a-z])")
 _MOST_LONE_LETTERS = 0.04  # of the words
 _RUN_TOGETHER = re.compile(r"[a-z]{30}")
 

@@ -136,9 +136,8 @@ def _document(given: Any) -> tuple[Document, Any]:
     if not isinstance(given, dict):
         return Document(given), None
     item = _Item.model_validate(given)
-    return Document(
-        item.text, Prompt(item.prompt, item.system) if item.prompt else None, item.formatting
-    ), item.id
+    prompt = Prompt(item.prompt, item.system) if item.prompt else None
+    return Document(item.text, prompt, item.formatting), item.id
 
 
 def _upload(body: bytes, content_type: str) -> Job:

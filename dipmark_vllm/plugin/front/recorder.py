@@ -61,9 +61,8 @@ class Recorder:
         self._skipped_tokens = metrics.TOKENS.labels("skipped")
 
     def count(self, entry: Entry) -> None:
-        metrics.REQUESTS.labels(
-            entry.decision.outcome.value, entry.decision.key_id or "", entry.tenant or ""
-        ).inc()
+        decision = entry.decision
+        metrics.REQUESTS.labels(decision.outcome.value, decision.key_id or "", entry.tenant or "").inc()
 
     def finish(self, entry: Entry, replies: Mapping[int, Sequence[int]] | None = None) -> None:
         if self._audit_log is not None or entry.decision.outcome == Outcome.MARKED:
