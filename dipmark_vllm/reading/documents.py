@@ -49,6 +49,10 @@ def extract(data: bytes, is_html: bool) -> Extracted:
         warnings += unread.in_pdf(data, empty if None not in pages_with_text else [])
     if is_html:
         warnings += unread.in_page(data, text)
+    if is_html and any(warning.source == "output_format" for warning in document.processing_warnings):
+        warnings.append(
+            "The page's formatting was lost, which can hide a mark. Print it to PDF from a browser."
+        )
     is_spreadsheet = any(name in document.mime_type for name in _SPREADSHEETS)
     sheets = [table.cells for table in document.tables] if is_spreadsheet else []
     return Extracted(text, formatting, list(dict.fromkeys(warnings)), sheets)

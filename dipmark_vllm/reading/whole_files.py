@@ -1,6 +1,7 @@
 """Records of the files that must be read whole: documents, web pages, archives and e-mails."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from io import BytesIO
@@ -48,7 +49,9 @@ class WholeFile:
         if kind == "zip" and not containers.is_document(archive := containers.open_zip(data)):
             return self._member_records(containers.zip_members(archive, self._nesting.allowance), {})
         if kind == "html":
-            return self._document_records(sandbox.extract(_in_utf8(data, encoding), is_html=True))
+            # The document library drops all formatting from a page that has a decomposed accent.
+            page = unicodedata.normalize("NFC", _page_text(data, encoding))
+            return self._document_records(sandbox.extract(page.encode(), is_html=True))
         return self._document_records(sandbox.extract(data))
 
     def _member_records(self, members: Iterable[Member], fields: dict[str, Any]) -> Iterator[Record]:
@@ -90,13 +93,13 @@ class WholeFile:
                 yield record
 
 
-def _in_utf8(page: bytes, encoding: str) -> bytes:
+def _page_text(page: bytes, encoding: str) -> str:
     """A page that is not valid in `encoding` is read in the one that it declares."""
     try:
-        return page.decode(encoding).encode()
+        return page.decode(encoding)
     except UnicodeDecodeError:
         if declared := _DECLARED_CHARSET.search(page[:4096]):
-            return page.decode(declared[1].decode()).encode()
+            return page.decode(declared[1].decode())
         raise DipmarkError(
             "it is not UTF-8 or UTF-16 text; name its encoding, as in --encoding cp1252"
         ) from None

@@ -60,6 +60,14 @@ def test_a_docx_gives_its_tables_and_each_text_box_once():
     assert [text.count(words) for words in ("Tom & a < b", "In a box", "A cell")] == [1, 1, 1]
 
 
+def test_a_decomposed_accent_costs_a_page_none_of_its_formatting():
+    page = "<html><body><p><b>Note:</b> Zoe{} wrote this.</p></body></html>"
+    (record,) = read("a.html", page.format("\u0308"))
+    assert rewrite(record.text.content, [lambda _: record.text.formatting]) == "**Note:** Zoë wrote this."
+    (as_entity,) = read("a.html", page.format("&#776;"))
+    assert "formatting was lost" in as_entity.text.warnings[0]
+
+
 def test_an_opendocument_list_keeps_its_bullets_and_its_bold():
     with zipfile.ZipFile(JOURNEYS / "odt.odt") as archive:
         parts = {name: archive.read(name) for name in archive.namelist()}
