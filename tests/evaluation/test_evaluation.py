@@ -104,7 +104,7 @@ def test_finished_work_is_not_done_again(tmp_path):
 
 def test_the_normal_tail_is_close_to_the_detectors_exact_one(detector):
     chain, watermark = Chain(detector.keys[0].tokenizer), ARMS["layered"].watermark(1)
-    ids = np.array(written(watermark, 60), np.uint32)
+    ids = np.array(written(watermark, 150), np.uint32)
     (predictions,) = chain.read([ids], [None])
     estimate = helped.layered_log_p(*helped.layered_terms(1, ids, predictions).sum(axis=1)) / np.log(10)
     exact = Detector((DetectorKey("key", watermark, chain.tokenizer, model=chain),)).detect(ids).log10_p

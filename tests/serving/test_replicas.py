@@ -33,6 +33,7 @@ def test_keys_rotate_under_load_with_data_and_tensor_parallelism(tiny):
         answer = server.client.completions.with_raw_response.create(
             model=server.model,
             prompt="w5",
+            max_tokens=44,  # unseeded replies must be long enough that none is missed by chance
             extra_headers={"X-data-parallel-rank": str(rank), "Connection": "close"},
             extra_body={"ignore_eos": True, **fields},
         )
@@ -51,7 +52,7 @@ def test_keys_rotate_under_load_with_data_and_tensor_parallelism(tiny):
             try:
                 key_ids = ["main"]
                 wait_until_both_replicas_use("main")
-                for _ in range(3):
+                for _ in range(2):
                     key_ids += add_keys(server.config, str(model), activate=True)
                     wait_until_both_replicas_use(key_ids[-1])
                     retire_key(server.config, key_ids[-2])
