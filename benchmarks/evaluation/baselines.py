@@ -15,19 +15,27 @@ _PERTURBATIONS = np.arange(11) / 10  # the grid of total variations over which H
 _network = cache(lambda name: AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).eval())
 
 
-def alignment_cost(key: int, ids: list[int]) -> float:
-    """EXP-edit's statistic: the cheapest alignment of the text with any stretch of the key sequence.
+def plain_cost(key: int, ids: list[int]) -> float:
+    """EXP's statistic: the cheapest match of the text, token by token, with a stretch of the key sequence."""
+    matches, stretches = _match_costs(key, ids)
+    return float(np.take_along_axis(matches.T, stretches, axis=1).sum(axis=0).min())
 
-    A match costs ln(1 − ξ), and an insertion or a deletion nothing, as in the paper's EXP-edit.
-    """
-    arm = ARMS["kuditipudi"]
-    matches = np.log1p(-arm.uniforms(key, np.arange(arm.length), ids)).astype(np.float32)
-    stretches = (np.arange(len(ids))[:, None] + np.arange(arm.length)) % arm.length  # [step, shift]
-    cheapest = np.zeros((len(ids) + 1, arm.length), np.float32)
+
+def alignment_cost(key: int, ids: list[int]) -> float:
+    """EXP-edit's statistic: the same, where an insertion or a deletion costs nothing."""
+    matches, stretches = _match_costs(key, ids)
+    cheapest = np.zeros((len(ids) + 1, len(matches)), np.float32)
     for column in matches.T:
         cheapest[1:] = np.minimum(cheapest[1:], cheapest[:-1] + column[stretches])
         np.minimum.accumulate(cheapest, axis=0, out=cheapest)
     return float(cheapest[-1].min())
+
+
+def _match_costs(key: int, ids: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """ln(1 − ξ) by [place in the key, token of the text], and those places by [step, shift]."""
+    arm = ARMS["kuditipudi"]
+    matches = np.log1p(-arm.uniforms(key, np.arange(arm.length), ids)).astype(np.float32)
+    return matches, (np.arange(len(ids))[:, None] + np.arange(arm.length)) % arm.length
 
 
 def permutation_p(cost: float, reference: Floats) -> float:

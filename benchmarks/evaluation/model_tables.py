@@ -1,5 +1,6 @@
 """The report's tables on a language model's help, two further baselines, and the sampling floor."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -162,20 +163,19 @@ class ModelResults:
     def baselines(self) -> Rows:
         human = [reply.ids for reply in self._replies("published", "unmarked")]
 
-        def costs() -> list[float]:
-            texts = [human[number % len(human)][:BASELINE_TOKENS] for number in range(REFERENCE_TEXTS)]
-            return [baselines.alignment_cost(10**6 + number, text) for number, text in enumerate(texts)]
+        def permutation_test(cost: Callable[[int, list[int]], float]) -> Callable[[Reply, list[int]], float]:
+            def costs() -> list[float]:
+                texts = [human[number % len(human)][:BASELINE_TOKENS] for number in range(REFERENCE_TEXTS)]
+                return [cost(10**6 + number, text) for number, text in enumerate(texts)]
 
-        reference = np.array(stored(self._folder / "needed" / "alignment costs.json", costs))
+            reference = np.array(stored(self._folder / "needed" / f"{cost.__name__}.json", costs))
+            return lambda reply, ids: baselines.permutation_p(cost(reply.key, ids), reference)
 
         def ours(reply: Reply, ids: list[int], model: str | None) -> float:
             key = DetectorKey(
                 "key", ARMS["layered"].watermark(reply.key), tokenizer, model=model and self._model(model)
             )
             return Detector((key,)).detect(ids).p_value
-
-        def kuditipudi(reply: Reply, ids: list[int]) -> float:
-            return baselines.permutation_p(baselines.alignment_cost(reply.key, ids), reference)
 
         def hu(reply: Reply, ids: list[int]) -> float:
             return baselines.likelihood_p(
@@ -186,7 +186,8 @@ class ModelResults:
         detectors = {
             "layered, by count": ("layered", partial(ours, model=None)),
             "layered, with the model": ("layered", partial(ours, model=SMALL)),
-            "Kuditipudi et al., EXP-edit": ("kuditipudi", kuditipudi),
+            "Kuditipudi et al., EXP": ("kuditipudi", permutation_test(baselines.plain_cost)),
+            "Kuditipudi et al., EXP-edit": ("kuditipudi", permutation_test(baselines.alignment_cost)),
             "Hu et al., δ-reweight, with the model and the prompt": ("hu", hu),
         }
         yield [f"found in {BASELINE_TOKENS} tokens, at {BASELINE_THRESHOLD}", *EDITS]

@@ -13,7 +13,7 @@ from tests.support import MODEL
 torch = pytest.importorskip("torch")
 watermarking = pytest.importorskip("vllm.v1.watermarking")
 
-from benchmarks.evaluation import helped  # noqa: E402
+from benchmarks.evaluation import baselines, helped  # noqa: E402
 from benchmarks.evaluation.arms import ARMS, VOCABULARY, on_whole_vocabulary  # noqa: E402
 from benchmarks.evaluation.decoder import BLOCK, Decoder, load_model  # noqa: E402
 from benchmarks.evaluation.estimators import Scored, auc  # noqa: E402
@@ -109,3 +109,13 @@ def test_the_normal_tail_is_close_to_the_detectors_exact_one(detector):
     estimate = helped.layered_log_p(*helped.layered_terms(1, ids, predictions).sum(axis=1)) / np.log(10)
     exact = Detector((DetectorKey("key", watermark, chain.tokenizer, model=chain),)).detect(ids).log10_p
     assert exact < -4 and estimate == pytest.approx(exact, rel=0.1)
+
+
+@pytest.mark.parametrize("cost", [baselines.plain_cost, baselines.alignment_cost])
+def test_kuditipudis_detectors_find_their_own_mark_under_its_key_alone(cost):
+    mark, ids = ARMS["kuditipudi"].marker(1), [0]
+    candidates = torch.arange(200)[None]
+    for _ in range(40):
+        ids.append(int(mark(torch.tensor([ids]), candidates, torch.zeros(1, 200).log_softmax(-1)).argmax()))
+    other_keys = [cost(key, ids[1:]) for key in range(2, 52)]
+    assert cost(1, ids[1:]) < min(other_keys) - 3 * np.std(other_keys)
