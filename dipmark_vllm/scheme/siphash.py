@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 Words = NDArray[np.uint64]
 
-BLOCK = 16384  # messages hashed at a time, so that the state stays in the CPU's cache
+BLOCK = 65536  # messages at a time: more leave the CPU's cache, and fewer make threads queue for the GIL
 _SHIFTS = [np.array(bits, np.uint64) for bits in range(64)]  # NumPy would convert an int at every call
 
 
