@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from vllm import _cpu_ops
 from vllm.triton_utils import tl, tldevice
 from vllm.v1.sample.ops import topk_topp_sampler
-from vllm.v1.worker.gpu.sample import gumbel
+from vllm.v1.worker.gpu.sample import gumbel, logprob
 
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.plugin import worker
@@ -80,10 +80,28 @@ class _WholeRows:
         return launch
 
 
+def _token_logprobs(logits: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
+    """In the interpreter, a prompt's logprobs would take a hundred times as long as the model."""
+    return logits.float().log_softmax(-1).gather(-1, token_ids.long())
+
+
+class _Ranks:
+    """Stands in for vLLM's kernel, for the same reason."""
+
+    def __getitem__(self, grid: tuple[int]) -> Any:
+        def launch(*arguments: Any, **_: Any) -> None:
+            ranks, logits, _stride, token_ids, _vocabulary = arguments
+            ranks.copy_((logits >= logits.gather(-1, token_ids.long()[:, None])).sum(-1))
+
+        return launch
+
+
 torch.ops._C.init_cpu_memory_env = lambda _: None
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _cpu_ops.cpu_attn_reshape_and_cache = _write_cache
 _cpu_ops.cpu_attention_with_kv_cache = _attend
 topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
 gumbel._gumbel_sample_kernel = _WholeRows(gumbel._gumbel_sample_kernel)
+logprob.compute_token_logprobs = _token_logprobs
+logprob._ranks_kernel = _Ranks()
 tldevice.log1p = lambda x: tl.log(1 + x)  # probabilistic drafts need it, and the interpreter has none
