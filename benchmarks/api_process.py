@@ -5,6 +5,7 @@ Two servers, one with the plugin and one without, take turns at streaming replay
 
 import asyncio
 import time
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -73,7 +74,7 @@ async def longest_stall(keyring: Keyring, folder: Path, tokens: int) -> float:
     recorder = Recorder(AuditLog(folder / "audit.jsonl"), keyring)
     key_id = keyring.choose()
     decision = Decision(Outcome.MARKED, "policy", key_id, keyring.keys[key_id].draw_fingerprint)
-    replies = np.random.default_rng(0).integers(0, 40_000, (STREAMS, tokens)).tolist()
+    replies = [array("I", ids) for ids in np.random.default_rng(0).integers(0, 40_000, (STREAMS, tokens))]
     last = time.perf_counter()
     for reply in replies:
         recorder.finish(Entry("id", None, CPU_MODEL, decision, keyring), {0: reply})

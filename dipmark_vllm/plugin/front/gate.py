@@ -1,5 +1,6 @@
 """The one door to the engine: every route's request is decided here, and its reply is recorded."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -94,17 +95,16 @@ class Gate:
         return replace(decision, is_final=True)
 
     async def _recorded(self, outputs: Outputs, entry: Entry, is_delta: bool) -> Outputs:
-        replies: dict[int, list[int]] = defaultdict(list)
+        # Arrays, because collecting or freeing long lists would stop the event loop.
+        replies: dict[int, array[int]] = defaultdict(lambda: array("I"))
         try:
             async with aclosing(outputs):
                 async for output in outputs:
                     if not replies:
                         self._recorder.count(entry)
                     for choice in output.outputs:
-                        if is_delta:
-                            replies[choice.index] += choice.token_ids
-                        else:
-                            replies[choice.index] = choice.token_ids
+                        reply = replies[choice.index]
+                        reply.extend(choice.token_ids if is_delta else choice.token_ids[len(reply) :])
                     yield output
         finally:
             if replies:

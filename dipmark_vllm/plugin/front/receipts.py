@@ -6,7 +6,7 @@ has accepted it, which takes no longer than validation does.
 
 import asyncio
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -104,9 +104,11 @@ class _Response:
         self.is_passing = False
         self._has_started = False
 
-    async def send(self, message: Message) -> None:
-        if self.is_passing:
-            return await self._send(message)
+    def send(self, message: Message) -> Awaitable[None]:
+        """Not a coroutine, because every streamed token passes through here."""
+        return self._send(message) if self.is_passing else self._hold(message)
+
+    async def _hold(self, message: Message) -> None:
         self._held.append(message)
         is_last = message["type"] == "http.response.body" and not message.get("more_body")
         may_yet_generate = self._generates and not self._call.settled.is_set()
