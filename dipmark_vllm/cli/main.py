@@ -1,5 +1,7 @@
 """The `dipmark` command. Each subcommand's module has `register(app)`."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib import import_module
@@ -28,6 +30,7 @@ COMMANDS = (
     "signing",
     "verify",
 )
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, imports alone set off a hundred collections
 
 
 def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
@@ -57,8 +60,8 @@ def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
 
 def main() -> None:
     named = tuple(word for word in sys.argv[1:2] if word in COMMANDS)  # start-up pays for one command only
-    if named == ("detect",):  # it multiplies no large matrices in NumPy, whose threads slow a short run
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if named == ("detect",):
+        _tune_for_a_short_run()
     try:
         try:
             build_app(named or COMMANDS)(prog_name="dipmark")
@@ -72,6 +75,12 @@ def main() -> None:
         if isinstance(error, BrokenPipeError):
             sys.exit(1)
         _fail(f"{error.filename or 'Cannot write the output'}: {error.strerror}")
+
+
+def _tune_for_a_short_run() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # detection multiplies no large matrices in NumPy
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # or Python would search all that it imported for garbage, as it exits
 
 
 def _fail(message: str) -> None:
