@@ -59,7 +59,7 @@ class Positions:
             colliding.append(chunk[pairs[~is_same]] & ~low_bits)
 
         # Different keys that share a hash may lie interleaved, which hides repeats from their neighbours.
-        for digest in set(np.concatenate(colliding)):
+        for digest in set(np.concatenate(colliding)):  # np.unique would import numpy.ma at every start
             group = tagged[tagged.searchsorted(digest) : tagged.searchsorted(digest | low_bits, "right")]
             places = (group & low_bits).astype(np.intp)
             firsts = np.unique(self._identities(places), axis=1, return_index=True)[1]
