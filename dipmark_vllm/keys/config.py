@@ -118,13 +118,15 @@ class Floor(_Table):
 class Tenant(_Table):
     """One `[tenants.NAME]` table. Its keys are those that name it."""
 
+    revoked: bool = False  # the digests stay, so that their holder can be told why she is refused
     policy: Policy | None = None
-    api_key_sha256: list[Digest] = []
+    api_key_sha256: list[Digest] = []  # without any, it is served only through the gateway
 
 
 class Analyst(_Table):
     """One `[analysts.NAME]` table."""
 
+    revoked: bool = False
     api_key_sha256: list[Digest] = []
     texts_per_hour: int = Field(DEFAULT_TEXTS_PER_HOUR, ge=1)
 

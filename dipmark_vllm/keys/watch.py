@@ -12,6 +12,27 @@ POLL_SECONDS = 1.0
 Built = TypeVar("Built")
 
 
+class ConfigWatch:
+    """The config that is in force in a running process."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.config = KeyConfig.load(path)
+        self.problem: str | None = None  # why the file is broken, or what it has lost
+
+    def refresh(self) -> bool:
+        """Returns whether `config` or `problem` changed. It never raises."""
+        before = self.config, self.problem
+        try:
+            config = KeyConfig.load(self._path)
+            if config != self.config:
+                self.config = config
+            self.problem = None
+        except Exception as error:  # nothing may end the watch, or a later revocation would go unseen
+            self.problem = str(error) if isinstance(error, DipmarkError) else repr(error)
+        return (self.config, self.problem) != before
+
+
 class Watched(Generic[Built]):
     """What `build` made of the last good config at `path`.
 
