@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Literal
 
 from tokenizers import Tokenizer
@@ -57,8 +57,10 @@ def _fitted(
 ) -> dict[str, LanguageModel]:
     """The model, under the id of each key whose tokenizer it shares."""
     model = choice if isinstance(choice, LanguageModel) else open_model(choice)
-    encode = cache(model.encode)
-    fitted = {key_id: model for key_id, tokenizer in tokenizers.items() if not differences(tokenizer, encode)}
+    distinct = {id(tokenizer): tokenizer for tokenizer in tokenizers.values()}  # keys share theirs
+    encode = model.sample_ids.__getitem__
+    fits = {identity: not differences(tokenizer, encode) for identity, tokenizer in distinct.items()}
+    fitted = {key_id: model for key_id, tokenizer in tokenizers.items() if fits[id(tokenizer)]}
     if not fitted:
         raise TokenizerError(
             f"The model {model.name} has another tokenizer than every key, so it cannot help. Name the "

@@ -10,12 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.keys.fingerprint import SAMPLES
 
 RIVALS = 5  # the likeliest tokens that a model is asked for at each position
 
 _PIECE_TOKENS = 1024  # longer pieces cost more a token, and predict hardly better
 _OVERLAP_SHARE = 16  # a piece repeats 1/16 of its length from the one before
 _LONGEST_PROMPT = 200_000  # characters; only a prompt's end fits into the model anyway
+_ROUNDING = 0.02  # of a logprob
+_LOWEST_BEST_LOGPROB = -17  # the likeliest token has at least an even share, even of 2**24 tokens
 
 
 class ModelError(DipmarkError):
@@ -34,8 +37,8 @@ class Prompt:
 
     @property
     def messages(self) -> list[dict[str, str]]:
-        turns = (("system", self.system), ("user", self.user))
-        return [{"role": role, "content": text[-_LONGEST_PROMPT:]} for role, text in turns if text]
+        turns = (("system", _readable(self.system)), ("user", _readable(self.user)))
+        return [{"role": role, "content": text} for role, text in turns if text]
 
     @property
     def plain(self) -> str:
@@ -59,6 +62,22 @@ class Predictions(NamedTuple):
     @classmethod
     def joined(cls, parts: Sequence["Predictions"]) -> Self:
         return cls(*map(np.concatenate, zip(cls.certain(0), *parts, strict=True)))
+
+    def flaw(self) -> str | None:
+        """What they hold that no probability distribution could, if anything."""
+        best = self.rival_logprobs.max(axis=1)
+        if np.isnan(self.logprobs).any() or not np.isfinite(best).all():
+            return "NaN, or no possible token"
+        total = np.logaddexp.reduce(self.rival_logprobs, axis=1)
+        is_too_high = (total > _ROUNDING) | (self.logprobs > _ROUNDING)
+        if (is_too_high | (best < _LOWEST_BEST_LOGPROB)).any():
+            return (
+                "numbers that are not logprobs, as vLLM does under --logprobs-mode raw_logits or "
+                "processed_logits; start the server without that option"
+            )
+        unused = -1 - np.arange(RIVALS)  # a distinct id for each place that holds no rival
+        rivals = np.sort(np.where(np.isfinite(self.rival_logprobs), self.rivals, unused), axis=1)
+        return "one token twice among the likeliest" if (np.diff(rivals, axis=1) == 0).any() else None
 
 
 class Piece(NamedTuple):
@@ -96,11 +115,17 @@ class LanguageModel(ABC):
         ]
 
     @cached_property
+    def sample_ids(self) -> dict[str, list[int]]:
+        """By the texts that tell tokenizers apart. They are kept, so a config's reload asks no server."""
+        return {sample: self.encode(sample) for sample in SAMPLES.values()}
+
+    @cached_property
     def _start_tokens(self) -> list[int]:
         """What the tokenizer puts before every text. Some models predict badly without it."""
         first = self.encode("a")[0]
         framed = self.encode("a", special_tokens=True)
-        return framed[: framed.index(first)] if first in framed else []
+        start = framed[: framed.index(first)] if first in framed else []
+        return start[: self._piece_length // 4]  # a piece must keep room for the text
 
     @property
     def _piece_length(self) -> int:
@@ -113,7 +138,7 @@ class LanguageModel(ABC):
             if prompt is None or not prompt.messages:
                 return start
             ids = self.encode_chat(prompt) or [*start, *self.encode(prompt.plain)]
-        except DipmarkError as error:
+        except Exception as error:  # each tokenizer has errors of its own
             return ModelError(f"the model could not read the prompt: {error}")
         room = self._piece_length // 2
         return ids if len(ids) <= room else [*start, *ids[-room:]]
@@ -133,13 +158,18 @@ class LanguageModel(ABC):
         return pieces
 
 
+def _readable(prompt: str) -> str:
+    """Its end, without any half of a character, which JSON can hold and no tokenizer takes."""
+    return prompt[-_LONGEST_PROMPT:].encode("utf-16", "surrogatepass").decode("utf-16", "ignore")
+
+
 def _whole(length: int, parts: list[Predictions | ModelError]) -> Predictions | ModelError:
     good = []
     for part in parts:
         if isinstance(part, ModelError):
             return part
-        if np.isnan(part.logprobs).any() or not np.isfinite(part.rival_logprobs[:, 0]).all():
-            return ModelError("the model returned NaN, or no possible token")
+        if flaw := part.flaw():
+            return ModelError(f"the model returned {flaw}")
         good.append(part)
     unpredicted = length - sum(len(part.logprobs) for part in good)
     return Predictions.joined([Predictions.certain(unpredicted), *good])

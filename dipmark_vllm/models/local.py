@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import logging
 
-from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.models.base import RIVALS, LanguageModel, ModelError, Piece, Predictions, Prompt
+from dipmark_vllm.models.loading import load
 
 _PASS_TOKENS = {"cpu": 1024, "cuda": 4096}  # in one forward pass, padding included
 _LONGEST_PADDING = 0.1  # as a share of the longest piece in a pass
@@ -21,17 +19,9 @@ class LocalModel(LanguageModel):
     def __init__(self, location: str, name: str | None = None) -> None:
         self._location = location
         self.name = name or location
-        self._device = "cuda" if torch.cuda.is_available() else "cpu"
         self._lock = threading.Lock()  # two passes at once would double the memory, and gain nothing
-        logging.disable_progress_bar()
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
-            loaded = AutoModelForCausalLM.from_pretrained(
-                location, dtype=self._dtype(), trust_remote_code=False
-            )
-            self.network = loaded.to(self._device).eval()
-        except Exception as error:  # each loader has errors of its own
-            raise DipmarkError(f"Cannot load the model {self.name}: {error}") from None
+        self._tokenizer, self.network = load(location, self.name)
+        self._device = self.network.device.type
         settings = self.network.config.get_text_config()
         self.context_length = getattr(settings, "max_position_embeddings", None) or 2048
 
@@ -58,13 +48,6 @@ class LocalModel(LanguageModel):
         for numbers in self._passes(pieces):
             answers.update(zip(numbers, self._try_pass([pieces[number] for number in numbers]), strict=True))
         return [answers[number] for number in range(len(pieces))]
-
-    def _dtype(self) -> torch.dtype | str:
-        if self._device == "cuda":
-            return "auto"
-        capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-        is_native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
-        return torch.bfloat16 if is_native else torch.float32
 
     def _passes(self, pieces: Sequence[Piece]) -> Iterator[list[int]]:
         """The pieces' numbers, in groups of about one length."""
@@ -99,7 +82,7 @@ class LocalModel(LanguageModel):
         if padded.max() >= self.network.get_input_embeddings().num_embeddings:
             raise ModelError("the text has a token that is not in its vocabulary")  # a GPU would not recover
         ids = torch.from_numpy(padded).to(self._device)
-        logits = self.network(ids, use_cache=False).logits
+        logits = self.network(input_ids=ids, use_cache=False).logits
         answers = []
         for row, piece in enumerate(pieces):
             end = len(piece.ids)

@@ -5,13 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from dipmark_vllm.connection import Connection, ServerError
+from dipmark_vllm.connection import AnswerError, Connection, ServerError, Shape
+from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.models.answers import Echo, EchoedCompletion, ScoredCompletion, Tokenized
 from dipmark_vllm.models.base import RIVALS, LanguageModel, ModelError, Piece, Predictions, Prompt
 
 _TIMEOUT_SECONDS = 300
 _REQUESTS_AT_ONCE = 16
 # A request for one token and its prompt's logprobs is served under every policy, as `scoring`.
 _SCORING = {"max_tokens": 1, "temperature": 0}
+_PROBE = "Once upon a time, a keeper lit the lamp at 7 every night. One, two, three, four, five, six."
 
 
 class RemoteModel(LanguageModel):
@@ -23,16 +26,21 @@ class RemoteModel(LanguageModel):
         card = self._server.model_card(served_name)
         self.name = card["id"]
         self.context_length = card.get("max_model_len") or 2048
+        self._probe()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteModel, self._arguments
 
     def encode(self, text: str, special_tokens: bool = False) -> list[int]:
-        return self._prompt_ids("/v1/completions", prompt=text, add_special_tokens=special_tokens)
+        fields = {"prompt": text, "add_special_tokens": special_tokens}
+        if ids := self._tokenize(fields):
+            return ids
+        return self._echo(EchoedCompletion, "/v1/completions", fields).choices[0].prompt_token_ids
 
     def encode_chat(self, prompt: Prompt) -> list[int] | None:
+        fields = {"messages": prompt.messages}
         try:
-            return self._prompt_ids("/v1/chat/completions", messages=prompt.messages)
+            return self._tokenize(fields) or self._echo(Echo, "/v1/chat/completions", fields).prompt_token_ids
         except ServerError as error:
             if error.status == 400:  # it has no chat template
                 return None
@@ -42,30 +50,44 @@ class RemoteModel(LanguageModel):
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             return list(pool.map(self._predict_one, pieces))
 
+    def _probe(self) -> None:
+        """Refuse at once a server that would fail every text."""
+        try:
+            ids = self.encode(_PROBE)[: self._piece_length]
+            flaw = self._score(Piece(ids, max(len(ids) - 1, 1))).flaw()
+        except AnswerError as error:
+            raise DipmarkError(
+                f"{error} The detector needs a prompt's token ids and logprobs, which other servers, such as "
+                "llama.cpp, do not give. Serve the model with vLLM, or pass --with-model its name or folder."
+            ) from None
+        if flaw:
+            raise DipmarkError(f"The model at {self._server.url} returned {flaw}.")
+
     def _predict_one(self, piece: Piece) -> Predictions | ModelError:
         try:
-            answer = self._ask("/v1/completions", prompt=piece.ids, prompt_logprobs=RIVALS)
-            steps = answer["choices"][0]["prompt_logprobs"][-piece.wanted :]
-            logprobs = [{int(token): entry["logprob"] for token, entry in step.items()} for step in steps]
-            return from_logprobs(piece, logprobs)
+            return self._score(piece)
         except ServerError as error:
             return ModelError(f"the model could not read it: {error}")
-        except (LookupError, TypeError, ValueError, AttributeError):
-            return ModelError(f"{self._server.url} did not return prompt_logprobs, as vLLM does")
 
-    def _prompt_ids(self, generating_path: str, **fields: Any) -> list[int]:
-        with suppress(ServerError, KeyError):
-            return self._server.request("/tokenize", json={"model": self.name, **fields})["tokens"]
-        # A server often exposes /v1 alone, where the ids cost a pass of the model.
+    def _score(self, piece: Piece) -> Predictions:
+        answer = self._ask(ScoredCompletion, "/v1/completions", prompt=piece.ids, prompt_logprobs=RIVALS)
+        try:
+            return from_logprobs(piece, answer.steps[-piece.wanted :])
+        except (KeyError, ValueError):
+            raise AnswerError(f"{self._server.url} gave no logprob for some of the tokens.") from None
+
+    def _tokenize(self, fields: dict[str, Any]) -> list[int] | None:
+        with suppress(ServerError):
+            return self._server.request_as(Tokenized, "/tokenize", json={"model": self.name, **fields}).tokens
+        return None
+
+    def _echo(self, shape: type[Shape], path: str, fields: dict[str, Any]) -> Shape:
+        """A server often exposes /v1 alone, where a prompt's ids cost a pass of the model."""
         cut = {"truncate_prompt_tokens": self.context_length // 2, "truncation_side": "left"}
-        answer = self._ask(generating_path, return_token_ids=True, prompt_logprobs=0, **cut, **fields)
-        ids = answer.get("prompt_token_ids") or (answer.get("choices") or [{}])[0].get("prompt_token_ids")
-        if not ids:
-            raise ServerError(f"{self._server.url}{generating_path} did not return token ids, as vLLM does.")
-        return ids
+        return self._ask(shape, path, return_token_ids=True, prompt_logprobs=0, **cut, **fields)
 
-    def _ask(self, path: str, **fields: Any) -> dict[str, Any]:
-        return self._server.request(path, json={"model": self.name, **_SCORING, **fields})
+    def _ask(self, shape: type[Shape], path: str, **fields: Any) -> Shape:
+        return self._server.request_as(shape, path, json={"model": self.name, **_SCORING, **fields})
 
 
 def from_logprobs(piece: Piece, steps: Sequence[Mapping[int, float]]) -> Predictions:

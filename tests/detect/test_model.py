@@ -203,3 +203,9 @@ def test_false_alarms_hold_with_a_real_model_on_a_language_that_it_lacks(detecto
     from dipmark_vllm.models import open_model
 
     assert not too_many(false_alarms(detector.keys[0].tokenizer, "Polish", 8, 150, open_model(MODEL)))
+
+
+def test_a_rival_that_is_listed_twice_is_an_error(detector, chain):
+    chain.step = lambda before: (np.array([7, 8, 9, 10, 7]), CHANCES)
+    (result,) = helped(detector, chain).detect_many([MARKED])
+    assert "one token twice" in result.error
