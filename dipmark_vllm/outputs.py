@@ -17,12 +17,14 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _PLOT_MAKER = "dipmark-vllm plot"
 _ENDS_BYTES = 4096  # of a file, in which its signature lies
 
-_SIGNATURES: dict[Kind, bytes] = {
-    "report": rb"(?s)\A<!doctype html>.*default-src 'none'.*<title>Watermark report</title>",
-    "plot": rb"(?s)\A(\x89PNG|<\?xml|%PDF).*" + _PLOT_MAKER.encode(),
-    "capacity run": rb'\A\{"format":1,"model":',
-    "load test": rb'\A\{\s+"url": .*\s+"model": .*\s+"policy": ',
-    "list of results": rb'\A\{"(source|group)": .*"(verdict|error)": |\A\xef\xbb\xbf"name","verdict",',
+_SIGNATURES: dict[Kind, re.Pattern[bytes]] = {
+    "report": re.compile(rb"(?s)\A<!doctype html>(?>.*?default-src 'none').*<title>Watermark report</title>"),
+    "plot": re.compile(rb"(?s)\A(\x89PNG|<\?xml|%PDF).*" + _PLOT_MAKER.encode()),
+    "capacity run": re.compile(rb'\A\{"format":1,"model":'),
+    "load test": re.compile(rb'\A\{\s+"url": .*+\s+"model": .*+\s+"policy": '),
+    "list of results": re.compile(
+        rb'\A\{"(source|group)": .*"(verdict|error)": |\A\xef\xbb\xbf"name","verdict",'
+    ),
 }
 
 
@@ -36,7 +38,7 @@ def kind_of(path: Path) -> Kind | None:
                 ends += file.read()
     except OSError:
         return None
-    return next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, ends)), None)
+    return next((kind for kind, signature in _SIGNATURES.items() if signature.match(ends)), None)
 
 
 def check_output(path: Path | None, kind: Kind) -> None:

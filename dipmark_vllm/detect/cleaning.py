@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from itertools import pairwise
 
 from dipmark_vllm.detect.rewriting import Edit, Step
 
@@ -10,10 +11,17 @@ _LINE_END = re.compile("\r\n?")
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060-\u2064\ufeff\ud800-\udfff]")
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200a]")
 _NOT_ASCII = re.compile("[\x00-\x7f]?[^\x00-\x7f]+")  # composition never reaches across such a run
+_MANY_MARKS = re.compile(r"[^\w\s]{32}")  # or symbols; no writing has so many accents on a letter
 
 
 def replacing(pattern: re.Pattern[str], text: str, replacement: str) -> Iterable[Edit]:
     return ((*match.span(), replacement) for match in pattern.finditer(text))
+
+
+def composed(text: str) -> str:
+    """Unicode's NFC. Python sorts a run of accents in quadratic time, so a long run goes in pieces."""
+    cuts = [0, *(run.end() for run in _MANY_MARKS.finditer(text)), len(text)]
+    return "".join(unicodedata.normalize("NFC", text[start:end]) for start, end in pairwise(cuts))
 
 
 def _line_ends(text: str) -> Iterable[Edit]:
@@ -39,7 +47,7 @@ def _odd_spaces(text: str) -> Iterable[Edit]:
 def _accents(text: str) -> Iterable[Edit]:
     if unicodedata.is_normalized("NFC", text):
         return ()
-    return ((*match.span(), unicodedata.normalize("NFC", match[0])) for match in _NOT_ASCII.finditer(text))
+    return ((*match.span(), composed(match[0])) for match in _NOT_ASCII.finditer(text))
 
 
 def margins(text: str) -> Iterable[Edit]:

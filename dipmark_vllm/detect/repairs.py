@@ -26,7 +26,7 @@ _HIDDEN = re.compile(
 )
 _QUOTING = re.compile(r"^(?:> ?)+", re.MULTILINE)
 _SPARE_SPACE = re.compile(r" (?<=\S )(?: *(?=\n)| +(?=\S))")
-_LIST_ITEM = re.compile(r"(?:[-*+•#>|]+|\d{1,3}[.)])\s|```")
+_LIST_ITEM = re.compile(r"\A(?:(?:[-*+•#>|]+|\d{1,3}[.)])\s|```)")
 _BREAK_IN_A_SENTENCE = re.compile(r"\n(?<![\n.!?:]\n) *[^\W\dA-Z_]")
 _WRAP_WIDTHS = range(30, 200)
 _FULL_LINE = 0.85  # of the width; in a proportional font, full lines differ in their number of characters

@@ -11,7 +11,7 @@ from typing import Literal
 
 from dipmark_vllm.detect.rewriting import Edit
 
-_TYPED_MARKER = re.compile(r"\s*(?:(\d{1,3}[.)])|[-*+•◦▪–])\s+")
+_TYPED_MARKER = re.compile(r"\A\s*(?:(\d{1,3}[.)])|[-*+•◦▪–])\s+")
 _LOOSE_ITEM_LENGTH = 70  # models put a blank line between numbered items that are this long, on average
 
 

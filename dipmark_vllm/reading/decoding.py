@@ -8,7 +8,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _SECRET = re.compile(
     r"""\bsecret["']?\s*=\s*["'][0-9a-fA-F]{32}["']|-----BEGIN PRIVATE KEY-----\s+MC4CAQAwBQYDK2Vw"""
 )
-_BARE_SECRET = re.compile(r"\s*[0-9a-fA-F]{32}\s*")
+_BARE_SECRET = re.compile(r"\A\s*[0-9a-fA-F]{32}\s*\Z")
 
 
 def decoded(text: str) -> str:

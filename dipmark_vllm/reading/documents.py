@@ -23,6 +23,7 @@ from dipmark_vllm.reading.sandbox import Extracted
 _MAX_UNPACKED_BYTES = 1 << 29
 _MARKS = {"bold": "**", "italic": "*", "code": "`"}
 _AROUND_THE_ARTICLE = ["nav", "aside", "footer", "body > header", "[role=navigation]", "[role=complementary]"]
+_SURROUNDINGS = re.compile(rb"<(nav|aside|footer|header)\b|\brole=", re.IGNORECASE)
 _SPACE_BEFORE_PUNCTUATION = re.compile(r" (?=[:;,.!?)])")
 _SPREADSHEETS = ("spreadsheet", "ms-excel")
 
@@ -94,7 +95,7 @@ def _parse(data: bytes, is_html: bool, without: list[str] | None = None) -> Any:
 
 
 def _mark_surroundings(blocks: list[Block], page: bytes) -> None:
-    if re.search(rb"<(nav|aside|footer|header)\b|\brole=", page, re.IGNORECASE):
+    if _SURROUNDINGS.search(page):
         article = Counter(block.text for block in _page_blocks(_parse(page, True, _AROUND_THE_ARTICLE)))
         for block in blocks:
             block.is_furniture = article[block.text] <= 0

@@ -44,19 +44,28 @@ _REFUSED_TEXT = {
         "a Google Drive shortcut",
         _DOWNLOAD,
     ),
-    r"<\?xml.*<plist.*<key>URL</key>": ("a shortcut", _DOWNLOAD),
+    r"<\?xml(?>.*?<plist).*<key>URL</key>": ("a shortcut", _DOWNLOAD),
     r"<\?xml.*<office:document\s": ("a flat OpenDocument file", "save it as .odt"),
     r"<\?xml.*<\?mso-application": ("an Office XML file", _EXPORT),
     r"(<\?xml.*)?<svg[\s>]": ("an SVG image", _EXPORT),
     r"<\?xml": ("XML", "convert it to text, or pass --format text"),
 }
 
+_BYTE_REFUSALS = {re.compile(rb"\A(?:%b)" % start, re.S): why for start, why in _REFUSED_BYTES.items()}
+_TEXT_REFUSALS = {re.compile(rf"\A(?:{start})", re.S): why for start, why in _REFUSED_TEXT.items()}
+
+# Possessive repeats and atomic groups give nothing back, so a file that nearly matches fails at once.
 _DOCUMENT = re.compile(rb"%PDF-|\xd0\xcf\x11\xe0|\{\\rtf")
-_HTML = re.compile(r"(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*<(!doctype html|html|head|body|meta)\b", re.I | re.S)
-_HTML_FRAGMENT = re.compile(r"<(p|div|article|main|section|table|h[1-6]|ol|ul|span)[\s>].*</\w", re.I | re.S)
-_HEADER_LINE = re.compile(r"[A-Za-z][\w-]*:|From \S+ ")
+_HTML = re.compile(
+    r"\A(<\?xml[^>]*>\s*)?(?><!--.*?-->\s*)*<(!doctype html|html|head|body|meta)\b", re.I | re.S
+)
+_HTML_FRAGMENT = re.compile(
+    r"\A<(p|div|article|main|section|table|h[1-6]|ol|ul|span)[\s>].*</\w", re.I | re.S
+)
+_HEADER_LINE = re.compile(r"\A(?:[A-Za-z][\w-]*:|From \S+ )")
+_BLANK_LINE = re.compile(r"\n\r?\n")
 _EMAIL_HEADER = re.compile(r"^(MIME-Version|Content-Type|Message-ID|Received|Return-Path):", re.I | re.M)
-_EVENT = re.compile(r"((id|event|retry)?:.*\s+)*data: ?\{")
+_EVENT = re.compile(r"\A(?:(?:id|event|retry)?:[^\r\n]*+\s++)*data: ?\{")
 
 
 def kind_of(head: bytes, name: str) -> Kind:
@@ -65,19 +74,19 @@ def kind_of(head: bytes, name: str) -> Kind:
         return "zip"
     if _DOCUMENT.match(head):
         return "document"
-    for signature, refusal in _REFUSED_BYTES.items():
-        if re.match(signature, head, re.S):
+    for signature, refusal in _BYTE_REFUSALS.items():
+        if signature.match(head):
             raise _refusal(*refusal)
 
     text = head.decode(json.detect_encoding(head), "replace").lstrip()
     if _HTML.match(text):
         return "html"
-    if _HEADER_LINE.match(text) and _EMAIL_HEADER.search(re.split(r"\n\r?\n", text)[0]):
+    if _HEADER_LINE.match(text) and _EMAIL_HEADER.search(_BLANK_LINE.split(text)[0]):
         return "email"
     if _EVENT.match(text):
         return "stream"
-    for pattern, refusal in _REFUSED_TEXT.items():
-        if re.match(pattern, text, re.S):
+    for pattern, refusal in _TEXT_REFUSALS.items():
+        if pattern.match(text):
             raise _refusal(*refusal)
 
     suffix = PurePath(name).suffix.lower()

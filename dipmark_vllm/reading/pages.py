@@ -12,7 +12,8 @@ _LONGEST_HEAD = 120
 _FEWEST_LINE_NUMBERS = 5
 _LONGEST_LINE = 200
 _NUMBER = re.compile(r"(?<!\S)\d{1,5}(?:\s+|\Z)")
-_PAGE_NUMBER = re.compile(r"(page )?[-– ]*\d+[-– ]*((of|/) ?\d+)?", re.IGNORECASE)
+_PAGE_NUMBER = re.compile(r"\A(page )?[-– ]*\d+[-– ]*((of|/) ?\d+)?\Z", re.IGNORECASE)
+_DIGITS = re.compile(r"\d+")
 _SENTENCE_END = tuple('.!?:"”。')
 
 
@@ -51,7 +52,7 @@ def _mark_running_heads(blocks: Sequence[Block]) -> None:
         page = list(on_page)
         for block in page[:_EDGE_BLOCKS] + page[-_EDGE_BLOCKS:]:
             if len(block.text) <= _LONGEST_HEAD:
-                by_wording[" ".join(re.sub(r"\d+", "", block.text).split())].append(block)
+                by_wording[" ".join(_DIGITS.sub("", block.text).split())].append(block)
     for alike in by_wording.values():
         if len({block.page for block in alike}) > 1:
             for block in alike:

@@ -27,10 +27,13 @@ _NOT_SHOWN = re.compile(r"<((?:\w+:)?(?:delText|instrText|f|style|script))\b[^<>
 
 _PDF_PICTURE = re.compile(rb"/Subtype\s*/Image\b")
 _PDF_SIZE = re.compile(rb"/(Width|Height)\s+(\d+)")
+_PDF_DICTIONARY_BYTES = 2000  # on each side of the word that makes it a picture
 _LARGE_PICTURE_PIXELS = 100_000  # logos and icons are smaller, and a paragraph's screenshot is not
 
 _SCRIPT = re.compile(rb"<script\b([^<>]*)>((?:[^<]+|<(?!/script))*+)", re.IGNORECASE)
-_PROSE = re.compile(rb"(?:[A-Za-z\x80-\xff',.]{1,40} ){25}")
+_FRAME = re.compile(rb"<iframe\b", re.IGNORECASE)
+_IN_A_WORD = rb"[A-Za-z\x80-\xff',.]"
+_PROSE = re.compile(rb"(?<!%b)(?:%b{1,40}+ ){25}" % (_IN_A_WORD, _IN_A_WORD))
 _SPARSE_PAGE = 500  # characters
 
 _UNMAPPED = re.compile("[?\ufffd\0-\b\x0e-\x1f\ue000-\uf8ff]")
@@ -86,7 +89,7 @@ def in_page(data: bytes, text: str) -> Iterator[str]:
     scripts = [code for attributes, code in _SCRIPT.findall(data) if b"ld+json" not in attributes]
     if (scripts and len(text) < _SPARSE_PAGE) or any(map(_PROSE.search, scripts)):
         yield "The page has scripts, which may show text that was not read. Print it to PDF from a browser."
-    if re.search(rb"<iframe\b", data, re.IGNORECASE):
+    if _FRAME.search(data):
         yield "The page shows another page in a frame, which was not read."
 
 
@@ -102,9 +105,9 @@ def _part_name(name: str) -> str:
 
 
 def _is_large(data: bytes, place: int) -> bool:
-    dictionary = data[max(data.rfind(b" obj", 0, place), place - 2000, 0) : place + 2000].partition(
-        b"stream"
-    )[0]
+    earliest = max(place - _PDF_DICTIONARY_BYTES, 0)
+    start = max(data.rfind(b" obj", earliest, place), earliest)
+    dictionary = data[start : place + _PDF_DICTIONARY_BYTES].partition(b"stream")[0]
     size = {name: int(pixels) for name, pixels in _PDF_SIZE.findall(dictionary)}
     return size.get(b"Width", 1000) * size.get(b"Height", 1000) >= _LARGE_PICTURE_PIXELS
 

@@ -1,12 +1,12 @@
 """Records of the files that must be read whole: documents, web pages, archives and e-mails."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from io import BytesIO
 from typing import Any
 
+from dipmark_vllm.detect.cleaning import composed
 from dipmark_vllm.detect.texts import Document
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.reading import containers, sandbox
@@ -16,7 +16,9 @@ from dipmark_vllm.reading.kinds import Kind
 from dipmark_vllm.reading.record import FieldNames, Record
 from dipmark_vllm.reading.tables import Header
 
-_DECLARED_CHARSET = re.compile(rb"""<(?:meta[^>]+charset|\?xml[^>]+encoding)=["']?([\w-]+)""", re.IGNORECASE)
+_DECLARED_CHARSET = re.compile(
+    rb"""<(?:meta[^<>]+charset|\?xml[^<>]+encoding)=["']?([\w-]+)""", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class WholeFile:
             return self._member_records(containers.zip_members(archive, self._nesting.allowance), {})
         if kind == "html":
             # The document library drops all formatting from a page that has a decomposed accent.
-            page = unicodedata.normalize("NFC", _page_text(data, encoding))
+            page = composed(_page_text(data, encoding))
             return self._document_records(sandbox.extract(page.encode(), is_html=True))
         return self._document_records(sandbox.extract(data))
 

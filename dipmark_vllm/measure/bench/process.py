@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from dipmark_vllm.connection import redactor_of
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.measure.client import Client
 
@@ -38,6 +39,7 @@ def load_generator(client: Client, time_limit: float) -> Iterator[Send]:
         raise DipmarkError("The load test needs vLLM: install dipmark-vllm with the extra `serve`.")
     # vLLM's client would send whatever OPENAI_API_KEY holds, which may be meant for someone else.
     environment = os.environ | {"OPENAI_API_KEY": client.api_key, "VLLM_PLUGINS": ""}
+    redactor = redactor_of(client.api_key)  # the generator passes on the words of the server
     expired = threading.Event()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         pipe = subprocess.PIPE
@@ -56,12 +58,12 @@ def load_generator(client: Client, time_limit: float) -> Iterator[Send]:
                 print(json.dumps(job), file=process.stdin, flush=True)
             line = process.stdout.readline()
             if line.endswith("\n"):
-                answer = json.loads(line)
+                answer = redactor.answer(json.loads(line))
                 return answer["seconds"], [Reply(**reply) for reply in answer["replies"]]
             if expired.is_set():
                 raise TimeoutError
             log.seek(0)
-            last_words = log.read().strip().rpartition("\n")[2]
+            last_words = redactor.text(log.read()).strip().rpartition("\n")[2]
             raise DipmarkError(f"vLLM's load generator stopped with status {process.wait()}: {last_words!r}")
 
         timer = threading.Timer(time_limit, expire)
