@@ -4,7 +4,13 @@ from typing import Annotated
 
 import typer
 
-from dipmark_vllm.cli.holders import NameArgument, add_common_commands, show_api_key
+from dipmark_vllm.cli.holders import (
+    ACCESS_HEADINGS,
+    NameArgument,
+    access_columns,
+    add_common_commands,
+    show_api_key,
+)
 from dipmark_vllm.cli.listing import JsonRowsOption, print_rows
 from dipmark_vllm.cli.options import ConfigOption
 from dipmark_vllm.keys.config import DEFAULT_TEXTS_PER_HOUR, KeyConfig, config_path
@@ -30,12 +36,10 @@ def add(
 def list_analysts(config: ConfigOption = None, as_json: JsonRowsOption = False) -> None:
     """Show each analyst's rate limit, and how many API keys are valid."""
     rows = [
-        {"analyst": name, "texts_per_hour": analyst.texts_per_hour, "api_keys": len(analyst.api_key_sha256)}
+        {"analyst": name, "texts_per_hour": analyst.texts_per_hour, **access_columns(analyst)}
         for name, analyst in KeyConfig.load(config).analysts.items()
     ]
-    print_rows(
-        rows, {"analyst": "analyst", "texts_per_hour": "texts an hour", "api_keys": "API keys"}, as_json
-    )
+    print_rows(rows, {"analyst": "analyst", "texts_per_hour": "texts an hour", **ACCESS_HEADINGS}, as_json)
 
 
 add_common_commands(analysts, "analysts")

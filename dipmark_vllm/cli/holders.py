@@ -5,12 +5,21 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dipmark_vllm.cli.options import ConfigOption
-from dipmark_vllm.keys.config import config_path
+from dipmark_vllm.keys.config import Analyst, Tenant, config_path
 
 if TYPE_CHECKING:
     from dipmark_vllm.keys.holders import Section
 
 NameArgument = Annotated[str, typer.Argument(metavar="NAME")]
+
+ACCESS_HEADINGS = {"state": "state", "api_keys": "API keys"}
+
+
+def access_columns(holder: Tenant | Analyst) -> dict[str, str | int]:
+    """`api_keys` counts those that are valid."""
+    if holder.revoked:
+        return {"state": "revoked", "api_keys": 0}
+    return {"state": "allowed", "api_keys": len(holder.api_key_sha256)}
 
 
 def show_api_key(name: str, api_key: str) -> None:
@@ -37,8 +46,8 @@ def add_common_commands(app: typer.Typer, section: "Section") -> None:
 
     @app.command()
     def revoke(name: NameArgument, config: ConfigOption = None) -> None:
-        """End all API keys of that name."""
+        """Refuse that name from now on, whichever way it comes, until it is renewed."""
         from dipmark_vllm.keys import holders
 
         holders.revoke(config_path(config), section, name)
-        print(f"{name} has no API key now. Servers that read this config follow within 10 seconds.")
+        print(f"{name} is revoked. Servers that read this config follow within 10 seconds.")

@@ -41,10 +41,11 @@ keys = typer.Typer(no_args_is_help=True, help="List, rotate and retire the keys 
 def list_keys(config: ConfigOption = None, as_json: JsonRowsOption = False) -> None:
     """Show each key's state and fingerprint, but not its secret."""
     loaded = KeyConfig.load(config)
+    states = loaded.states()
     rows = [
         {
             "key_id": key_id,
-            "state": loaded.state_of(key_id),
+            "state": states[key_id],
             "scheme": key.scheme,
             "key_fingerprint": key.fingerprint,
             "tokenizer": key.tokenizer,

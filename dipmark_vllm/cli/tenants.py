@@ -1,10 +1,17 @@
 """`dipmark tenants`: clients that have a key and a policy of their own."""
 
+from collections import defaultdict
 from typing import Annotated
 
 import typer
 
-from dipmark_vllm.cli.holders import NameArgument, add_common_commands, show_api_key
+from dipmark_vllm.cli.holders import (
+    ACCESS_HEADINGS,
+    NameArgument,
+    access_columns,
+    add_common_commands,
+    show_api_key,
+)
 from dipmark_vllm.cli.listing import JsonRowsOption, print_rows
 from dipmark_vllm.cli.options import ConfigOption
 from dipmark_vllm.keys.config import KeyConfig, Policy, config_path
@@ -32,20 +39,22 @@ def add(
 
 @tenants.command("list")
 def list_tenants(config: ConfigOption = None, as_json: JsonRowsOption = False) -> None:
-    """Show each tenant's policy and active keys."""
+    """Show each tenant's policy and active keys, and whether it is revoked."""
     loaded = KeyConfig.load(config)
+    active_keys = defaultdict(list)
+    for key_id in loaded.active:
+        active_keys[loaded.keys[key_id].tenant].append(key_id)
     rows = [
         {
             "tenant": name,
             "policy": tenant.policy or loaded.policy,
-            "api_keys": len(tenant.api_key_sha256),
-            "active": " ".join(key_id for key_id in loaded.active if loaded.keys[key_id].tenant == name)
-            or None,
+            **access_columns(tenant),
+            "active": " ".join(active_keys[name]) or None,
         }
         for name, tenant in loaded.tenants.items()
     ]
     print_rows(
-        rows, {"tenant": "tenant", "policy": "policy", "api_keys": "API keys", "active": "own key"}, as_json
+        rows, {"tenant": "tenant", "policy": "policy", **ACCESS_HEADINGS, "active": "own key"}, as_json
     )
 
 

@@ -1,10 +1,12 @@
 """The key config: one TOML file that serves the generator and the detector."""
 
 import hashlib
+import io
 import os
 import re
 import tomllib
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -27,9 +29,10 @@ DEFAULT_THRESHOLD = 1e-4
 DEFAULT_TEXTS_PER_HOUR = 600
 KEYGEN_HINT = "Make one with `dipmark keygen --tokenizer MODEL`."
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
-MAX_CONFIG_BYTES = 1 << 20
+MAX_CONFIG_BYTES = 16 << 20  # about 50,000 keys
 
 Policy = Literal["default-on", "default-off", "always", "required"]
+State = Literal["active", "standby", "retired"]
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]  # of a key, a tenant or an analyst
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -93,14 +96,14 @@ class Key(_Table):
         secret = bytes.fromhex(self.secret.get_secret_value())
         return Watermark(secret, self.scheme, self.window, self.layers, self.alpha, self.gamma)
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """A one-way digest of all that a generator and a detector must agree on. It is safe to publish."""
         shape = self.gamma if self.scheme == "paper" else self.layers
         fields = f"dipmark key {self.scheme} {self.window} {shape} ".encode()
         return hashlib.sha256(fields + self.watermark.secret).hexdigest()[:16]
 
-    @property
+    @cached_property
     def draw_fingerprint(self) -> str:
         """All that two ranks must agree on to draw alike, which includes the α that no detector sees."""
         return f"{self.fingerprint} {self.alpha}"
@@ -184,12 +187,14 @@ class KeyConfig(_Table):
     def files(self) -> list[Path]:
         """The secret files and tokenizers that the keys name."""
         names = [name for key in self.keys.values() for name in (key.secret_file, key.tokenizer) if name]
-        return [resolve(name, self.folder) for name in names]
+        return [resolve(name, self.folder) for name in dict.fromkeys(names)]
 
-    def state_of(self, key_id: str) -> Literal["active", "standby", "retired"]:
-        if key_id in self.active:
-            return "active"
-        return "retired" if self.keys[key_id].retired else "standby"
+    def state_of(self, key_id: str) -> State:
+        return _state(self.keys[key_id], key_id in self.active)
+
+    def states(self) -> dict[str, State]:
+        active = set(self.active)
+        return {key_id: _state(key, key_id in active) for key_id, key in self.keys.items()}
 
     @staticmethod
     def folder_of(path: Path) -> Path:
@@ -238,13 +243,24 @@ def read_config_text(path: Path) -> str:
     return _read(path, "the key config", f"There is no key config at {path}. {KEYGEN_HINT}")
 
 
+def read_bounded(path: Path) -> bytes:
+    """One byte more than a config may have at most, so that a file which is too large shows as such."""
+    with path.open("rb") as file:
+        start = file.read(io.DEFAULT_BUFFER_SIZE)  # a large read allocates all that it asks for
+        is_whole = len(start) < io.DEFAULT_BUFFER_SIZE
+        return start if is_whole else start + file.read(MAX_CONFIG_BYTES + 1 - len(start))
+
+
+def decode(contents: bytes, errors: str = "strict") -> str:
+    return io.TextIOWrapper(io.BytesIO(contents), "utf-8-sig", errors).read()
+
+
 def _read(path: Path, what: str, if_missing: str | None = None) -> str:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_CONFIG_BYTES + 1)
-        if len(text) <= MAX_CONFIG_BYTES:
-            return text
-        cause = "it is larger than 1 MiB"
+        contents = read_bounded(path)
+        if len(contents) <= MAX_CONFIG_BYTES:
+            return decode(contents)
+        cause = f"it is larger than {MAX_CONFIG_BYTES >> 20} MiB"
     except OSError as error:
         if if_missing and isinstance(error, FileNotFoundError):
             raise ConfigError(if_missing) from None
@@ -252,6 +268,12 @@ def _read(path: Path, what: str, if_missing: str | None = None) -> str:
     except UnicodeDecodeError:
         cause = "it is not UTF-8 text; save it as UTF-8"
     raise ConfigError(f"Cannot read {what} {path}: {cause}")
+
+
+def _state(key: Key, is_active: bool) -> State:
+    if is_active:
+        return "active"
+    return "retired" if key.retired else "standby"
 
 
 def _describe(location: tuple[int | str, ...], message: str) -> str:

@@ -3,9 +3,10 @@
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -13,10 +14,10 @@ from tokenizers import Tokenizer
 
 from dipmark_vllm.errors import ConfigError, TokenizerError
 from dipmark_vllm.keys.config import NAME_PATTERN, Key, KeyConfig, Policy, resolve
-from dipmark_vllm.keys.draft import Draft, editing
+from dipmark_vllm.keys.draft import Draft, drafting, editing
 from dipmark_vllm.keys.saved_tokenizer import SavedTokenizer
 from dipmark_vllm.keys.storage import locked, share_like, store
-from dipmark_vllm.keys.tokenizers import Source, key_fingerprint, key_tokenizer
+from dipmark_vllm.keys.tokenizers import Source, fingerprinter, key_tokenizer
 from dipmark_vllm.scheme.watermark import SchemeName, Watermark
 
 _HEADER = """\
@@ -64,10 +65,10 @@ def create_config(
     saved = _fetch(tokenizer)
     with locked(file):
         _refuse_overwriting(file)
-        draft = Draft(file, f'{_HEADER}policy = "{policy}"\n')
-        key_id = _add_key(draft, key or NewKey(), saved.save(draft.folder), follows=None, tenant=None)
-        draft.activate(key_id, replaces=None)
-        return draft.commit()
+        with drafting(file, f'{_HEADER}policy = "{policy}"\n') as draft:
+            key_id = _add_key(draft, key or NewKey(), saved.save(draft.folder), follows=None, tenant=None)
+            draft.activate({key_id: None})
+            return draft.commit()
 
 
 def add_keys(
@@ -82,26 +83,27 @@ def add_keys(
 def add_keys_to(
     config: KeyConfig, draft: Draft, saved: SavedTokenizer | None, key: NewKey, *, activate: bool
 ) -> list[str]:
-    if key.tenant is not None and key.tenant not in draft.document.get("tenants", {}):
+    if key.tenant is not None and not draft.has("tenants", key.tenant):
         raise ConfigError("There is no tenant of that name. `dipmark tenants list` shows them.")
-    active = _active_keys(config)
+    active = _by_seat(config, config.active)
     seats = _seats_to_fill(list(active), saved, key.tenant)
     if len(seats) > 1 and (key.key_id or key.secret_file):
         raise ConfigError("Several keys are active, so --id and --secret-file need --tokenizer or --tenant.")
-    added = []
+    save_copy = cache(lambda name: _fetch(Source(name, config.folder)).save(config.folder))
+    replaced = {}
     for seat in seats:
         digest, tenant = seat
-        follows = config.keys[_key_to_follow(config, active, seat)]
+        follows = config.keys[active.get(seat) or _nearest_key(config, active, digest)]
         if saved is not None:
             tokenizer_fields = saved.save(config.folder)
         elif follows.tokenizer_fingerprint is None:
-            tokenizer_fields = _fetch(Source(follows.tokenizer, config.folder)).save(config.folder)
+            tokenizer_fields = save_copy(follows.tokenizer)
         else:
             tokenizer_fields = {"tokenizer": follows.tokenizer, "tokenizer_fingerprint": digest}
-        added.append(_add_key(draft, key, tokenizer_fields, follows, tenant))
-        if activate:
-            draft.activate(added[-1], replaces=active.get(seat))
-    return added
+        replaced[_add_key(draft, key, tokenizer_fields, follows, tenant)] = active.get(seat)
+    if activate:
+        draft.activate(replaced)
+    return list(replaced)
 
 
 def activate_key(path: Path, key_id: str) -> None:
@@ -110,7 +112,8 @@ def activate_key(path: Path, key_id: str) -> None:
         _require_key(config, key_id)
         if config.keys[key_id].retired:
             raise ConfigError(f"Key {key_id} is retired, so it cannot mark new text.")
-        draft.activate(key_id, replaces=_active_keys(config).get(_seat_of(config, key_id)))
+        (seat,) = _by_seat(config, [key_id])
+        draft.activate({key_id: _by_seat(config, config.active).get(seat)})
 
 
 def retire_key(path: Path, key_id: str, *, force: bool = False) -> None:
@@ -132,18 +135,25 @@ def repair_keys(path: Path, tokenizer: str | Source) -> list[str]:
     """
     saved = _fetch(tokenizer)
     with editing(path) as (config, draft):
-        repaired = [key_id for key_id in config.keys if _has_vocabulary(config, key_id, saved.tokenizer)]
+        repaired = _keys_with_vocabulary(config, saved.tokenizer)
         if not repaired:
             raise ConfigError(f"No key was made for the vocabulary of {saved.name}, so none was changed.")
         fields = saved.save(config.folder)
         for key_id in repaired:
-            draft.document["keys"][key_id].update(fields)
+            draft.table("keys", key_id).update(fields)
     return repaired
 
 
 def _fetch(tokenizer: str | Source) -> SavedTokenizer:
     """Call it outside the lock where possible, since it may download."""
     return SavedTokenizer.of(Source(tokenizer) if isinstance(tokenizer, str) else tokenizer)
+
+
+def _keys_with_vocabulary(config: KeyConfig, tokenizer: Tokenizer) -> list[str]:
+    named = {key_id: (key.tokenizer, key.tokenizer_fingerprint) for key_id, key in config.keys.items()}
+    one_key_each = {identity: key_id for key_id, identity in named.items()}
+    fits = {identity: _has_vocabulary(config, key_id, tokenizer) for identity, key_id in one_key_each.items()}
+    return [key_id for key_id, identity in named.items() if fits[identity]]
 
 
 def _has_vocabulary(config: KeyConfig, key_id: str, tokenizer: Tokenizer) -> bool:
@@ -155,13 +165,10 @@ def _has_vocabulary(config: KeyConfig, key_id: str, tokenizer: Tokenizer) -> boo
     return len(own & theirs) >= _SAME_VOCABULARY * max(len(own), len(theirs))
 
 
-def _seat_of(config: KeyConfig, key_id: str) -> Seat:
-    key = config.keys[key_id]
-    return key_fingerprint(key, config.folder), key.tenant
-
-
-def _active_keys(config: KeyConfig) -> dict[Seat, str]:
-    return {_seat_of(config, key_id): key_id for key_id in config.active}
+def _by_seat(config: KeyConfig, key_ids: Iterable[str]) -> dict[Seat, str]:
+    keys = {key_id: config.keys[key_id] for key_id in key_ids}
+    fingerprint_of = fingerprinter(config.folder)
+    return {(fingerprint_of(key), key.tenant): key_id for key_id, key in keys.items()}
 
 
 def _seats_to_fill(taken: list[Seat], saved: SavedTokenizer | None, tenant: str | None) -> list[Seat]:
@@ -174,31 +181,33 @@ def _seats_to_fill(taken: list[Seat], saved: SavedTokenizer | None, tenant: str 
     return list(dict.fromkeys((digest, tenant) for digest, _ in taken))
 
 
-def _key_to_follow(config: KeyConfig, active: dict[Seat, str], seat: Seat) -> str:
-    """The key whose settings a new one takes: the one it replaces, else its model's, else the newest."""
-    same_model = [key_id for (digest, _), key_id in active.items() if digest == seat[0]]
-    return active.get(seat) or [*config.keys, *config.active, *same_model][-1]
+def _nearest_key(config: KeyConfig, active: dict[Seat, str], model: str) -> str:
+    """The key whose settings a new one takes if it replaces none: one of its model's, else the newest."""
+    same_model = [key_id for (digest, _), key_id in active.items() if digest == model]
+    return [*config.keys, *config.active, *same_model][-1]
 
 
 def _add_key(
     draft: Draft, key: NewKey, tokenizer_fields: dict[str, str], follows: Key | None, tenant: str | None
 ) -> str:
-    taken = draft.document.get("keys", {})
-    key_id = key.key_id or next(each for each in _dated_ids(tenant) if each not in taken)
-    if key_id in taken:
+    key_id = key.key_id or next(each for each in _dated_ids(tenant) if not draft.has("keys", each))
+    if draft.has("keys", key_id):
         raise ConfigError(f"There is already a key {key_id}, and a key is never overwritten.")
     template = follows or Watermark
     scheme = key.scheme or template.scheme
+    # `tokenizer` is required and goes last, so that a table which is cut short does not load.
     fields = {
+        "tenant": tenant,
         **_secret_field(draft, key.secret_file, key_id, follows),
         "scheme": scheme,
         **{name: getattr(template, name) for name in _SETTINGS[scheme]},
-        **tokenizer_fields,
         "detector_model": key.detector_model or _inherited_model(follows, tokenizer_fields),
-        "tenant": tenant,
+        "tokenizer_fingerprint": tokenizer_fields["tokenizer_fingerprint"],
+        "tokenizer": tokenizer_fields["tokenizer"],
     }
     draft.add_table("keys", key_id, {name: value for name, value in fields.items() if value is not None})
-    _require_own_secret(draft.checked(), key_id)
+    if key.secret_file is not None:
+        _require_own_secret(draft.checked(), key_id)
     return key_id
 
 
@@ -217,10 +226,11 @@ def _secret_field(draft: Draft, named: Path | None, key_id: str, follows: Key | 
         if os.path.realpath(file) == os.path.realpath(draft.path):
             raise ConfigError("The secret file cannot be the key config itself.")
         if not file.exists():
-            store(file, secrets.token_hex(16) + "\n")
+            _write_secret(draft, file)
             _share_like(sibling, file)
     elif sibling is not None:
-        file = _new_secret_file(Path(os.path.abspath(sibling.parent)), key_id)
+        file = _claim_secret_file(Path(os.path.abspath(sibling.parent)), key_id)
+        _write_secret(draft, file)
         _share_like(sibling, file)
     else:
         return {"secret": secrets.token_hex(16)}
@@ -228,7 +238,7 @@ def _secret_field(draft: Draft, named: Path | None, key_id: str, follows: Key | 
     return {"secret_file": (file.relative_to(draft.folder) if is_inside else file).as_posix()}
 
 
-def _new_secret_file(folder: Path, key_id: str) -> Path:
+def _claim_secret_file(folder: Path, key_id: str) -> Path:
     """A file that nobody named is never adopted: it may hold another config's secret."""
     for number in count(1):
         file = folder / (f"{key_id}.secret" if number == 1 else f"{key_id}.{number}.secret")
@@ -236,9 +246,13 @@ def _new_secret_file(folder: Path, key_id: str) -> Path:
             file.touch(0o600, exist_ok=False)  # claims the name, as the other config has another lock
         except FileExistsError:
             continue
-        store(file, secrets.token_hex(16) + "\n")
         break
     return file
+
+
+def _write_secret(draft: Draft, file: Path) -> None:
+    draft.new_files.append(file)
+    store(file, secrets.token_hex(16) + "\n")
 
 
 def _share_like(sibling: Path | None, file: Path) -> None:

@@ -30,28 +30,33 @@ def renew(path: Path, section: Section, name: str, *, keep_old: bool) -> str:
     """Returns a new API key for a tenant or an analyst."""
     api_key = new_api_key()
     with editing(path) as (_, draft):
-        table = _table(draft, section, name)
-        kept = table.get("api_key_sha256", []) if keep_old else []
+        _require_name(draft, section, name)
+        table = draft.table(section, name)
+        was_revoked = table.get("revoked", False)
+        kept = table.get("api_key_sha256", []) if keep_old and not was_revoked else []
         table["api_key_sha256"] = [*kept, digest_of(api_key)]
+        if was_revoked:
+            del table["revoked"]
     return api_key
 
 
 def revoke(path: Path, section: Section, name: str) -> None:
     """The table stays, so that a server whose last holder is revoked does not become open to all."""
     with editing(path) as (_, draft):
-        _table(draft, section, name)["api_key_sha256"] = []
+        _require_name(draft, section, name)
+        draft.set_flag(section, name, "revoked")
 
 
 def _add(draft: Draft, section: Section, name: str, fields: dict[str, Any]) -> str:
     check_name(name, "A name")
-    if name in draft.document.get(section, {}):
+    if draft.has(section, name):
         raise ConfigError(f"{name} is there already. `dipmark {section} renew {name}` gives a new API key.")
     api_key = new_api_key()
+    # The digest goes last, so that a table which is cut short lets no API key in.
     draft.add_table(section, name, {**fields, "api_key_sha256": [digest_of(api_key)]})
     return api_key
 
 
-def _table(draft: Draft, section: Section, name: str) -> Any:
-    if name not in draft.document.get(section, {}):
+def _require_name(draft: Draft, section: Section, name: str) -> None:
+    if not draft.has(section, name):
         raise ConfigError(f"Nobody has that name. `dipmark {section} list` shows the names.")
-    return draft.document[section][name]

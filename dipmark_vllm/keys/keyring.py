@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 from dipmark_vllm.errors import ConfigError, TokenizerError
@@ -75,5 +76,8 @@ class Keyring:
 
     def _owner_for(self, tenant: str | None) -> str | None:
         """A tenant that was never given a key of its own shares everyone's."""
-        has_own_keys = tenant is not None and any(key.tenant == tenant for key in self.config.keys.values())
-        return tenant if has_own_keys else None
+        return tenant if tenant in self._owners else None
+
+    @cached_property
+    def _owners(self) -> set[str | None]:
+        return {key.tenant for key in self.config.keys.values()}

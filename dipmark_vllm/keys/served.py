@@ -5,10 +5,10 @@ from functools import cached_property
 from tokenizers import Tokenizer
 
 from dipmark_vllm.errors import TokenizerError
-from dipmark_vllm.keys.config import Key, KeyConfig, resolve
+from dipmark_vllm.keys.config import KeyConfig, resolve
 from dipmark_vllm.keys.fingerprint import Encode, differences, encoder, fingerprint
 from dipmark_vllm.keys.keyring import Keyring
-from dipmark_vllm.keys.tokenizers import Source, build, definitions, key_fingerprint, key_tokenizer
+from dipmark_vllm.keys.tokenizers import Source, build, definitions, fingerprinter, key_tokenizer
 
 
 class ServedTokenizer:
@@ -21,9 +21,12 @@ class ServedTokenizer:
         self._checked: set[tuple[str, str]] = set()
 
     def keyring(self, config: KeyConfig) -> Keyring:
-        keyring = Keyring.select(config, lambda key: self._fits(key, config))
-        for key_id in keyring.keys:
-            self._require_same_ids(config, key_id)
+        if not self._by_fingerprint:  # an engine that cannot tell which keys fit takes them all
+            return Keyring.select(config)
+        fingerprint_of = fingerprinter(config.folder)
+        keyring = Keyring.select(config, lambda key: fingerprint_of(key) in self._by_fingerprint)
+        for key_id, key in keyring.keys.items():
+            self._require_same_ids(config, key_id, fingerprint_of(key))
         return keyring
 
     @cached_property
@@ -39,14 +42,9 @@ class ServedTokenizer:
                 raise
         return forms
 
-    def _fits(self, key: Key, config: KeyConfig) -> bool:
-        is_unknown = not self._by_fingerprint
-        return is_unknown or key_fingerprint(key, config.folder) in self._by_fingerprint
-
-    def _require_same_ids(self, config: KeyConfig, key_id: str) -> None:
+    def _require_same_ids(self, config: KeyConfig, key_id: str, digest: str) -> None:
         """Equal fingerprints only show that both sides converted alike, not that they converted rightly."""
         key = config.keys[key_id]
-        digest = key_fingerprint(key, config.folder)
         if self._encode is None or (key.tokenizer, digest) in self._checked:
             return
         is_saved_here = resolve(key.tokenizer, config.folder).is_file()  # a server needs only the config

@@ -2,10 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import tokenizers
@@ -74,11 +74,10 @@ def key_tokenizer(config: KeyConfig, key_id: str) -> Tokenizer:
     )
 
 
-def key_fingerprint(key: Key, folder: Path) -> str:
-    """The fingerprint that the key records, or else that of the tokenizer that it names."""
-    if key.tokenizer_fingerprint is not None:
-        return key.tokenizer_fingerprint
-    return _fingerprint_of(next(definitions(Source(key.tokenizer, folder))))
+def fingerprinter(folder: Path) -> Callable[[Key], str]:
+    """Gives the fingerprint that a key records, or else that of its tokenizer, which it reads only once."""
+    named = cache(lambda name: _fingerprint_of(next(definitions(Source(name, folder)))))
+    return lambda key: key.tokenizer_fingerprint or named(key.tokenizer)
 
 
 def definitions(source: Source, with_generic: bool = False) -> Iterator[bytes]:

@@ -198,7 +198,7 @@ def test_the_variable_names_the_config_unless_a_path_does(config_file, monkeypat
 
 def test_what_is_no_config_is_refused(path):
     assert "Is a directory" in refusal(path.parent)
-    path.write_text("#" * (2 << 20))
-    assert "1 MiB" in refusal(path)
+    path.write_text("#" * (17 << 20))
+    assert "16 MiB" in refusal(path)
     path.write_text("a = " + "[" * 5000)
     assert "TOML" in refusal(path)

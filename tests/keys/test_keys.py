@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer
 
 from dipmark_vllm import Detector
 from dipmark_vllm.errors import ConfigError, TokenizerError
@@ -17,30 +17,13 @@ from dipmark_vllm.keys.edits import NewKey, activate_key, add_keys, create_confi
 from dipmark_vllm.keys.fingerprint import fingerprint
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.keys.tokenizers import key_tokenizers, load_tokenizer
+from tests.keys.tiny import tiny_tokenizer
 from tests.support import MODEL, SECRET, dipmark
-
-
-def tiny_tokenizer(path, *words):
-    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(["?", *words])}, unk_token="?"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save(str(path))
-    return str(path)
-
-
-@pytest.fixture
-def small(tmp_path):
-    return tiny_tokenizer(tmp_path / "small.json", "a", "b")
 
 
 @pytest.fixture
 def large(tmp_path):
     return tiny_tokenizer(tmp_path / "large.json", "a", "b", "c")
-
-
-@pytest.fixture
-def path(tmp_path, small):
-    create_config(tmp_path / "keys" / "dipmark.toml", small, NewKey("first"))
-    return tmp_path / "keys" / "dipmark.toml"
 
 
 def mode(path):
