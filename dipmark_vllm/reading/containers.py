@@ -4,6 +4,7 @@ import email.policy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from email.message import Message
+from functools import lru_cache
 from io import BytesIO
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ MAX_DEPTH = 4  # of archives and e-mails inside one another
 MAX_MEMBERS = 10_000
 MAX_UNPACKED_BYTES = 1 << 30
 
+_LONGEST_HEADER = 2000  # characters; Python parses one in quadratic time
 _DOCUMENT_PARTS = {"[Content_Types].xml", "mimetype"}
 _APPLE_PARTS = {"Index/Document.iwa", "Index.zip"}
 _SIGNATURE_TYPES = (
@@ -80,7 +82,7 @@ def zip_members(archive: ZipFile, allowance: Allowance) -> Iterator[Member]:
 def email_members(data: bytes, allowance: Allowance) -> tuple[list[Member], dict[str, Any]]:
     """The parts to check, and the headers to group them by."""
     try:
-        message = email.message_from_bytes(data, policy=email.policy.default)
+        message = email.message_from_bytes(data, policy=email.policy.default.clone(header_factory=_header))
         members = list(_parts(message))
         sender, subject = str(message.get("From", "")), str(message.get("Subject", ""))
         thread = [*str(message.get("References", "")).split(), str(message.get("Message-ID", "")) or subject][
@@ -91,6 +93,14 @@ def email_members(data: bytes, allowance: Allowance) -> tuple[list[Member], dict
     for member in members:
         allowance.spend(len(member.data) if isinstance(member.data, bytes) else 0)
     return members, {"from": sender, "subject": subject, "thread": thread}
+
+
+@lru_cache(16)  # a message asks for the same header many times
+def _header(name: str, value: str) -> Any:
+    """A long header is cut, unless it says how the text is to be read."""
+    if len(value) > _LONGEST_HEADER and name.lower().startswith("content-"):
+        raise DipmarkError(f"a Content header is longer than {_LONGEST_HEADER:,} characters")
+    return email.policy.default.header_factory(name, value[:_LONGEST_HEADER])
 
 
 def _unpacked(archive: ZipFile, entry: ZipInfo) -> bytes | DipmarkError:

@@ -12,6 +12,8 @@ import pytest
 from dipmark_vllm import Detector, DipmarkError
 from dipmark_vllm.connection import Connection, ServerError
 from dipmark_vllm.detect import Document, loading
+from dipmark_vllm.measure.bench.process import load_generator
+from dipmark_vllm.measure.client import Client
 from dipmark_vllm.models import Prompt, open_model
 from tests.samples import MARKED
 from tests.support import write_config
@@ -84,6 +86,15 @@ def test_a_server_that_repeats_the_api_key_does_not_spread_it(site, monkeypatch,
     except ServerError as error:
         said = error
     assert "[API key]" in f"{said} {caplog.text}" and "zebra" not in f"{said} {caplog.text}"
+
+
+@pytest.mark.slow
+def test_the_load_test_does_not_spread_the_api_key_either(site, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    site.wrong = lambda path, fields: path == "/v1/completions" and response("", f"403 Not {KEY}")
+    with load_generator(Client(site.url), time_limit=300) as send:
+        _, (reply,) = send([{"prompt": "a", "max_tokens": 8}], 1)
+    assert "Not [API key]" in reply.error
 
 
 def test_a_key_that_is_a_common_word_is_left_in_a_reply(site, monkeypatch):
