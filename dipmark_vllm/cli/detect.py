@@ -69,10 +69,12 @@ def detect(
     """Check texts for the watermark. Exits 0 whatever the verdict, and 2 if any input was bad."""
     from dipmark_vllm.cli.verdicts import Printer, Report
     from dipmark_vllm.detect import Detection, Detector
+    from dipmark_vllm.keys.config import KeyConfig
     from dipmark_vllm.outputs import check_output
     from dipmark_vllm.reading.groups import pooled
     from dipmark_vllm.reading.reader import STDIN, Reader
     from dipmark_vllm.reading.record import FieldNames
+    from dipmark_vllm.verifier import choices
 
     if not paths and sys.stdin.isatty():
         raise DipmarkError("Name a file or folder to check, or pipe text in.")
@@ -82,14 +84,17 @@ def detect(
     files = input_files(paths or [Path(STDIN)], config)
     model = model_choice(with_model, no_model)
 
+    choice_warnings = choices.reading_warnings({"encoding": encoding})
     detect_many: Callable[..., Iterator[Detection]]
     if server is None:
+        loaded = KeyConfig.load(config)
         local = Detector.from_config(
-            config, threshold=threshold, passage_search=passages, model=model, key_ids=key or ()
+            loaded, threshold=threshold, passage_search=passages, model=model, key_ids=key or ()
         )
         if prompt and not local.has_model:
             raise DipmarkError("Only a model reads --prompt. Name one with --with-model.")
         detect_many, key_ids = local.detect_many, [each.id for each in local.keys]
+        choice_warnings += choices.key_warnings(len(key_ids), len(loaded.keys))
     else:
         from dipmark_vllm.verifier.client import RemoteDetector
 
@@ -114,6 +119,8 @@ def detect(
     printer = Printer(as_json)
     outputs: list[Printer | Report] = [printer, Report(html, key_ids)] if html else [printer]
     for result, record in checked if sys.stdout.isatty() else with_progress(checked, "Checked"):
+        if choice_warnings:
+            result.warnings = choices.warnings_for(result.verdict, result.warnings, choice_warnings)
         for output in outputs:
             output.add(record, result)
     for output in outputs:

@@ -17,8 +17,13 @@ def rotate(config: ConfigOption = None, signing_key: SigningKeyOption = None) ->
     file = _key_file(config, signing_key)
     from dipmark_vllm.verifier.signing import rotate_key
 
-    rotate_key(file)
-    print(f"{file} has a new signing key. Verifiers that read this file use it at once.")
+    if rotate_key(file):
+        print(f"{file} has a new signing key. Verifiers that read this file use it at once.")
+    else:
+        print(
+            f"Nothing was rotated, because there was no {file}. It now holds a first signing key. "
+            "A key in any other file stays in force."
+        )
 
 
 @signing.command("public-keys")
@@ -32,10 +37,18 @@ def public_keys(config: ConfigOption = None, signing_key: SigningKeyOption = Non
 
 def _key_file(config: Path | None, named: Path | None) -> Path:
     require_verifier_extra()
-    from dipmark_vllm.keys.config import config_path
+    from dipmark_vllm.keys.config import KeyConfig, config_path, read_config_text
     from dipmark_vllm.verifier.signing import default_key_file
 
-    return named or default_key_file(config_path(config))
+    if named:
+        return named
+    path = config_path(config)
+    file = default_key_file(path)
+    # Beside a mistyped config, a new key would leave the real one in force.
+    text = read_config_text(path)
+    if not file.exists():  # otherwise a broken config must not hold up a rotation
+        KeyConfig.parse(text, path)
+    return file
 
 
 def register(app: typer.Typer) -> None:

@@ -42,20 +42,48 @@ def verify(
 
 
 def _describe(claims: dict[str, Any]) -> str:
+    """A result that was signed by an earlier release may lack some claims."""
+    from dipmark_vllm.verifier import choices, wording
+
+    reading = claims.get("reading", {})
+    warnings = choices.warnings_for(claims["verdict"], claims["warnings"], choices.reading_warnings(reading))
+    is_marked = claims["verdict"] == "watermarked"
+    is_retired = is_marked and claims["key_retired"]
     lines = {
         "Signed by": claims["iss"],
         "Signed at": f"{datetime.fromtimestamp(claims['iat'], UTC):%Y-%m-%d %H:%M:%S} UTC",
         "Technique": claims["technique"],
         "Record": ", ".join(f"{name} {value}" for name, value in claims["record"].items()),
-        "Verdict": claims["verdict"],
+        "Read with": ", ".join(f"{name} {value!r}" for name, value in reading.items() if value is not None),
+        "Verdict": claims["verdict"] + (", with warnings" if warnings else ""),
+        "Warnings": " ".join(warnings),
+        "Marked": is_marked and _marked_part(claims),
+        "Retired": is_retired and wording.retired_key(claims["key_id"]),
         "p-value": f"{claims['p_value']:.3g}, against a threshold of {claims['threshold']:g}",
         "Keys tried": f"{', '.join(claims['keys_tried'])}; the best fit is {claims['key_id']}",
         "Method": claims["method"] + (f", with {claims['model']}" if claims["model"] else ""),
+        "Count only": ", ".join(claims.get("count_only_keys") or ()),
+        "Repaired": claims.get("repaired") and wording.REPAIRED,
         "Prompt": claims["prompt_sha256"] and f"the one with the SHA-256 {claims['prompt_sha256']}",
-        "Warnings": " ".join(claims["warnings"]),
     }
-    shown = [f"  {name + ':':12}{value}" for name, value in lines.items() if value]
-    return "\n".join(["The signature is valid, and it is about this file.", *shown])
+    # A line break in a record's name must not pass for a line of ours.
+    shown = [f"  {name + ':':12}{' '.join(value.split())}" for name, value in lines.items() if value]
+    caveat = wording.MARK_MEANS if is_marked else wording.NO_MARK_MEANS
+    return "\n".join(["The signature is valid, and it is about this file.", *shown, caveat])
+
+
+def _marked_part(claims: dict[str, Any]) -> str:
+    from dipmark_vllm.verifier.wording import WHOLE_TEXT
+
+    passages = claims["passages"]
+    spans = ", ".join(f"{start:,} to {end:,}" for start, end in passages)
+    if "length" not in claims:
+        return f"offsets {spans}, which may be only part of the text"
+    share = sum(end - start for start, end in passages) / max(claims["length"], 1)
+    where = f"offsets {spans} of {claims['length']:,}"
+    if share >= WHOLE_TEXT:
+        return where
+    return f"a mark was found in only part of the text, about {max(share, 0.01):.0%}: {where}"
 
 
 def register(app: typer.Typer) -> None:

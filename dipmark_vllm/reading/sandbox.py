@@ -9,7 +9,10 @@ import struct
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from importlib.util import find_spec
 from typing import IO, NamedTuple
 
@@ -20,6 +23,9 @@ TIME_LIMIT_SECONDS = 120
 MEMORY_LIMIT_BYTES = 4 << 30
 
 _REQUEST = struct.Struct("<?Q")  # whether it is HTML, and its length
+_WATCH_SECONDS = 0.1
+
+_stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 
 
 class Extracted(NamedTuple):
@@ -37,20 +43,40 @@ class _Parser:
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
 
     def ask(self, data: bytes, is_html: bool) -> bytes:
-        """The answer is cut short where the process ended, or ran out of time."""
+        """The answer is cut short where the process ended, ran out of time, or was stopped."""
         assert self.process.stdin and self.process.stdout
-        timer = threading.Timer(TIME_LIMIT_SECONDS, self.process.kill)
-        timer.start()
+        answered = threading.Event()
+        watcher = threading.Thread(target=self._watch, args=(answered, _stop.get()))
+        watcher.start()
         try:
             with suppress(BrokenPipeError):
                 self.process.stdin.writelines([_REQUEST.pack(is_html, len(data)), data])
                 self.process.stdin.flush()
             return self.process.stdout.readline()
         finally:
-            timer.cancel()
+            answered.set()
+            watcher.join()
+
+    def _watch(self, answered: threading.Event, stop: threading.Event | None) -> None:
+        deadline = time.monotonic() + TIME_LIMIT_SECONDS
+        while not answered.wait(min(_WATCH_SECONDS, TIME_LIMIT_SECONDS)):
+            if time.monotonic() > deadline or (stop and stop.is_set()):
+                self.process.kill()
+                self.process.wait()
+                return
 
 
 _idle: list[_Parser] = []  # each ends by itself, when this process closes its pipe
+
+
+@contextmanager
+def stopped_by(stop: threading.Event) -> Iterator[None]:
+    """A document that this thread is parsing fails as soon as `stop` is set."""
+    token = _stop.set(stop)
+    try:
+        yield
+    finally:
+        _stop.reset(token)
 
 
 def extract(data: bytes, is_html: bool = False) -> Extracted:

@@ -1,10 +1,8 @@
-"""Who may ask the verifier, and how much. Whoever can ask without limit can scrub or forge the mark."""
+"""Who may ask the verifier. That is settled from the config alone, and waits for nothing else."""
 
-import math
-import threading
-import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import pairwise
 
 from fastapi import HTTPException, Request
 
@@ -12,9 +10,7 @@ from dipmark_vllm.connection import is_loopback
 from dipmark_vllm.keys.access import bearer_token, digest_of, names_by_digest
 from dipmark_vllm.keys.config import KeyConfig
 
-CHARACTERS_A_TEXT = 20_000  # a longer text counts as several, or many questions could ride in one
-
-_HOUR = 3600
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-", "x-real-ip")  # the starts of their names
 
 
 @dataclass(frozen=True)
@@ -24,7 +20,7 @@ class Caller:
 
 
 class Door:
-    """`shared_keys` always open it. `local_keys` open it only on loopback, until there are analysts."""
+    """`shared_keys` always open it. `local_keys` open it only from this machine, until there are analysts."""
 
     def __init__(
         self, host: str, shared_keys: Collection[str] = (), local_keys: Collection[str] = ()
@@ -32,8 +28,8 @@ class Door:
         self._is_local = is_loopback(host)
         self._shared = {digest_of(key) for key in shared_keys if key}
         self._local = {digest_of(key) for key in local_keys if key and self._is_local}
-        self._full_at: dict[str, float] = {}  # when each analyst's allowance will have grown back whole
-        self._lock = threading.Lock()
+        self._indexed: KeyConfig | None = None
+        self._names: dict[str, str] = {}  # of that config's analysts, by digest
 
     def has_keys(self, config: KeyConfig) -> bool:
         return bool(self._shared or self._local or config.analysts)
@@ -43,33 +39,51 @@ class Door:
 
     def admit(self, request: Request, config: KeyConfig) -> Caller:
         if not self.needs_key(config):
-            # Else a web page could reach this port under its own name, by DNS rebinding.
-            if not is_loopback(request.url.hostname or ""):
-                raise HTTPException(
-                    403, "without an API key, the verifier answers only at a loopback address"
-                )
-            return Caller("(loopback)")
+            return _keyless_caller(request)
         digest = digest_of(bearer_token(request.headers.get("Authorization", "")))
-        if name := names_by_digest(config.analysts).get(digest):
-            return Caller(name, config.analysts[name].texts_per_hour)
-        if digest in self._shared or (digest in self._local and not config.analysts):
+        if name := self._names_in(config).get(digest):
+            analyst = config.analysts[name]
+            if analyst.revoked:
+                raise _unauthorized("this API key was revoked; ask the verifier's operator for a new one")
+            return Caller(name, analyst.texts_per_hour)
+        opens_locally = digest in self._local and not config.analysts and not _is_relayed(request)
+        if digest in self._shared or opens_locally:
             return Caller("(shared key)")
-        raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
+        raise _unauthorized("the API key is missing or wrong")
 
-    def charge(self, caller: Caller, lengths: Collection[int]) -> None:
-        """The allowance is an hour's texts, and grows back evenly."""
-        if caller.texts_per_hour is None:
-            return
-        texts = sum(max(math.ceil(length / CHARACTERS_A_TEXT), 1) for length in lengths)
-        limit = f"your limit of {caller.texts_per_hour:,} texts an hour"
-        if texts > caller.texts_per_hour:
-            raise HTTPException(413, f"this counts as {texts:,} texts, which is more than {limit}")
-        with self._lock:
-            now = time.monotonic()
-            full_at = max(self._full_at.get(caller.name, now), now) + texts * _HOUR / caller.texts_per_hour
-            wait = math.ceil(round(full_at - now - _HOUR, 3))
-            if wait > 0:
-                raise HTTPException(
-                    429, f"you have reached {limit}; try again in {wait:,} s", {"Retry-After": str(wait)}
-                )
-            self._full_at[caller.name] = full_at
+    def _names_in(self, config: KeyConfig) -> dict[str, str]:
+        if config is not self._indexed:
+            self._names = names_by_digest(config.analysts)
+            self._indexed = config
+        return self._names
+
+
+def _keyless_caller(request: Request) -> Caller:
+    # Else a web page could reach this port under its own name, by DNS rebinding.
+    if not is_loopback(request.url.hostname or ""):
+        raise HTTPException(403, "without an API key, the verifier answers only at a loopback address")
+    if _is_relayed(request):
+        raise _unauthorized(
+            "a request through a proxy or from another site needs an API key, and the verifier has none; "
+            "its operator can run `dipmark analysts add NAME`"
+        )
+    return Caller("(loopback)")
+
+
+def _is_relayed(request: Request) -> bool:
+    """Whether it shows a sign of a proxy. A proxy on this machine connects from loopback, as a user does."""
+    headers = request.headers
+    says_so = any(name.startswith(_PROXY_HEADERS) for name in headers)
+    is_http_1_0 = request.scope["http_version"] == "1.0"
+    # A browser names the site that it shows, and a proxy may have rewritten only the Host.
+    is_from_other_site = "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
+    # nginx writes these two together, whatever its client sent. urllib also closes, but says so last.
+    is_like_nginx = any(
+        name == "host" and following == ("connection", "close")
+        for (name, _), following in pairwise(headers.items())
+    )
+    return says_so or is_http_1_0 or is_from_other_site or is_like_nginx
+
+
+def _unauthorized(cause: str) -> HTTPException:
+    return HTTPException(401, cause, {"WWW-Authenticate": "Bearer"})

@@ -30,16 +30,26 @@ class RemoteDetector:
     def detect_many(
         self, texts: Iterable[Document | Pool | DipmarkError], detail: Detail | None = None
     ) -> Iterator[Detection]:
+        """If the verifier fails before any answer, that raises. Later, it is the error of each text left."""
+        has_answered = False
+        refusal = None
         for group in batched(texts, limit=_BATCH_LENGTH):
-            results = iter(self._ask([text for text in group if not isinstance(text, DipmarkError)], detail))
+            results = self._ask([text for text in group if not isinstance(text, DipmarkError)], detail)
             for text in group:
-                yield (
-                    Detection.failure(text)
-                    if isinstance(text, DipmarkError)
-                    else _warned(next(results), text)
-                )
+                if isinstance(text, DipmarkError):
+                    yield Detection.failure(text)
+                    continue
+                try:
+                    result = refusal or _warned(next(results), text)
+                except DipmarkError as error:
+                    if not has_answered:
+                        raise
+                    result = refusal = Detection.failure(f"it was not checked, because {error}")
+                has_answered = True
+                yield result
 
-    def _ask(self, texts: list[Document | Pool], detail: Detail | None) -> list[Detection]:
+    def _ask(self, texts: list[Document | Pool], detail: Detail | None) -> Iterator[Detection]:
+        """Each answer is given before more is asked, so that no later failure can lose it."""
         query = {"texts": list(map(_item, texts)), "detail": detail} | (
             {"keys": self._key_ids} if self._key_ids else {}
         )
@@ -49,14 +59,18 @@ class RemoteDetector:
             if error.status != 413:
                 raise
             # It may be the fault of one text, which must not take the others with it.
-            if len(texts) <= 1:
-                return [Detection.failure("the text is larger than the verifier accepts") for _ in texts]
+            if len(texts) == 1:
+                yield Detection.failure("the text is larger than the verifier accepts")
+                return
             half = len(texts) // 2
-            return self._ask(texts[:half], detail) + self._ask(texts[half:], detail)
+            yield from self._ask(texts[:half], detail)
+            yield from self._ask(texts[half:], detail)
+            return
         try:
-            return [self._parsed(fields) for fields, _ in zip(answer["results"], texts, strict=True)]
+            results = [self._parsed(fields) for fields, _ in zip(answer["results"], texts, strict=True)]
         except (ValueError, KeyError, TypeError):
             raise DipmarkError(f"{self._server.url} did not answer as a verifier does.") from None
+        yield from results
 
     def _post(self, body: bytes) -> dict[str, Any]:
         deadline = time.monotonic() + _PATIENCE_SECONDS

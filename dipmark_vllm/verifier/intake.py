@@ -51,6 +51,8 @@ class Lane:
 class Intake:
     def __init__(self) -> None:
         self._small = Lane(threads=4, most_requests=128, most_bytes=MAX_BODY_BYTES)
+        # A small archive can unpack to minutes of work, which a pasted text must not wait for.
+        self._small_files = Lane(threads=4, most_requests=128, most_bytes=MAX_BODY_BYTES)
         self._large = Lane(threads=1, most_requests=16, most_bytes=3 * MAX_BODY_BYTES)
 
     async def run(
@@ -59,7 +61,10 @@ class Intake:
         size = int(request.headers.get("content-length", MAX_BODY_BYTES))
         if size > MAX_BODY_BYTES:
             raise _too_large()
-        return await (self._small if size <= largest_small else self._large).run(request, size, work)
+        if size > largest_small:
+            return await self._large.run(request, size, work)
+        has_files = request.headers.get("content-type", "").startswith("multipart/")
+        return await (self._small_files if has_files else self._small).run(request, size, work)
 
 
 def stop_if(abandoned: threading.Event) -> None:

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from io import BytesIO
 from typing import Any, Self
 
@@ -79,9 +79,14 @@ class Submission:
 @dataclass(frozen=True)
 class Job:
     options: Options
-    submissions: list[Submission]
+    submissions: Iterable[Submission]  # an upload's files are parsed only as these are taken
     is_single: bool = False
     is_upload: bool = False
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The options that choose which of a file's words are read."""
+        return self.options.model_dump(include={"text_field", "id_field", "encoding"})
 
 
 def parse_job(body: bytes, content_type: str) -> Job:
@@ -89,10 +94,14 @@ def parse_job(body: bytes, content_type: str) -> Job:
         job = _upload(body, content_type) if content_type.startswith("multipart/") else _json_job(body)
     except ValidationError as error:
         raise DipmarkError(first_problem(error)) from None
-    for submission in job.submissions:
+    return replace(job, submissions=_with_prompt(job.submissions, job.options.prompt))
+
+
+def _with_prompt(submissions: Iterable[Submission], prompt: str | None) -> Iterator[Submission]:
+    for submission in submissions:
         if isinstance(document := submission.record.text, Document):
-            document.prompt = document.prompt or job.options.prompt
-    return job
+            document.prompt = document.prompt or prompt
+        yield submission
 
 
 def first_problem(error: ValidationError) -> str:
@@ -146,15 +155,17 @@ def _upload(body: bytes, content_type: str) -> Job:
         raise DipmarkError("the form has no file")
     form = Form.model_validate(fields)
     reader = Reader(names=FieldNames(form.text_field, form.id_field), encoding=form.encoding)
-    submissions: list[Submission] = []
+    return Job(form, _limited(_submissions_in(files, reader)), is_upload=True)
+
+
+def _limited(submissions: Iterable[Submission]) -> Iterator[Submission]:
     length = 0
-    for submission in _submissions_in(files, reader):
-        submissions.append(submission)
-        _check_count(len(submissions))
+    for count, submission in enumerate(submissions, 1):
+        _check_count(count)
         length += 0 if isinstance(submission.record.text, DipmarkError) else len(submission.record.text)
         if length > MAX_BODY_BYTES:
             raise HTTPException(413, f"the files hold more than the limit of {MAX_BODY_BYTES:,} characters")
-    return Job(form, submissions, is_upload=True)
+        yield submission
 
 
 def _submissions_in(files: list[tuple[str, bytes]], reader: Reader) -> Iterator[Submission]:

@@ -40,6 +40,7 @@ class Section:
     anchor: str = ""
     signed: str | None = None
     is_pasted: bool = False
+    signing_error: str | None = None
 
     @cached_property
     def text(self) -> str | None:

@@ -10,6 +10,8 @@ import json
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,10 @@ TECHNIQUE = "DiPmark text watermark, format 1"
 
 _ALGORITHM = "EdDSA"
 _PEM_BLOCK = re.compile(rb"-----BEGIN [A-Z ]+-----.+?-----END [A-Z ]+-----", re.DOTALL)
-_RESULT_CLAIMS = ("verdict", "p_value", "log10_p", "threshold", "key_id", "key_retired", "method", "model")
+_RESULT_CLAIMS = (
+    *("verdict", "p_value", "log10_p", "threshold", "key_id", "key_retired"),
+    *("method", "model", "count_only_keys", "repaired"),
+)
 
 
 class BadSignature(DipmarkError):
@@ -41,17 +46,20 @@ class Signer:
 
     def __init__(self, path: Path, issuer: str | None = None) -> None:
         self._path = path
-        _, public_keys = _read(path)
+        _, self._public_keys = _read(path)
         # The oldest key names the verifier, because rotations keep it.
-        self.issuer = issuer or f"urn:dipmark:verifier:{_jwk(public_keys[-1])['kid']}"
+        self.issuer = issuer or f"urn:dipmark:verifier:{_jwk(self._public_keys[-1])['kid']}"
 
     def public_keys(self) -> dict[str, Any]:
-        return {"keys": [_jwk(key) for key in _read(self._path)[1]]}
+        """If the file is lost, those that it last held, so that earlier results stay checkable."""
+        with suppress(ConfigError):
+            _, self._public_keys = _read(self._path)
+        return {"keys": [_jwk(key) for key in self._public_keys]}
 
     def sign(self, claims: Mapping[str, Any]) -> str:
-        private_key, public_keys = _read(self._path)
+        private_key, self._public_keys = _read(self._path)
         payload = {"iss": self.issuer, "iat": int(time.time()), "technique": TECHNIQUE, **claims}
-        return jwt.encode(payload, private_key, _ALGORITHM, {"kid": _jwk(public_keys[0])["kid"]})
+        return jwt.encode(payload, private_key, _ALGORITHM, {"kid": _jwk(private_key.public_key())["kid"]})
 
 
 def claims_of(record: Record, result: Detection, sha256: str, key_ids: Sequence[str]) -> dict[str, Any]:
@@ -64,6 +72,7 @@ def claims_of(record: Record, result: Detection, sha256: str, key_ids: Sequence[
         **{name: getattr(result, name) for name in _RESULT_CLAIMS},
         "keys_tried": list(key_ids),
         "passages": [[passage.start, passage.end] for passage in result.passages],
+        "length": length_hint(record.text),
         "warnings": result.warnings,
         "prompt_sha256": digest_of_text(asked) if asked else None,
     }
@@ -105,9 +114,12 @@ def ensure_key(path: Path) -> None:
                 _write(path, [])
 
 
-def rotate_key(path: Path) -> None:
+def rotate_key(path: Path) -> bool:
+    """Returns whether there was a key to replace. Otherwise it makes the first."""
     with locked(path):
-        _write(path, _read(path)[1] if path.exists() else [])
+        had_key = path.exists()
+        _write(path, _read(path)[1] if had_key else [])
+    return had_key
 
 
 def _write(path: Path, earlier: list[Ed25519PublicKey]) -> None:

@@ -4,23 +4,20 @@ import logging
 import threading
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 from dipmark_vllm.connection import VERIFIER_KEY_VARIABLE
 from dipmark_vllm.detect import Detector
 from dipmark_vllm.detect.loading import ModelChoice
 from dipmark_vllm.errors import ConfigError, DipmarkError
 from dipmark_vllm.keys.config import KeyConfig
-from dipmark_vllm.keys.watch import POLL_SECONDS, Watched
+from dipmark_vllm.keys.watch import POLL_SECONDS, ConfigWatch
 from dipmark_vllm.verifier.analysts import Door
+from dipmark_vllm.verifier.live_detector import LiveDetector
 from dipmark_vllm.verifier.signing import Signer, default_key_file, ensure_key
 
 logger = logging.getLogger("dipmark.verifier")
 
-
-class Loaded(NamedTuple):
-    config: KeyConfig
-    detector: Detector
+_REFIT_SECONDS = 5  # between tries, after a failed one
 
 
 class Verifier:
@@ -35,27 +32,53 @@ class Verifier:
         self.door = door
         self.signer = signer
         self.allow_tokens = allow_tokens
-        self.keys = Watched(config, lambda loaded: Loaded(loaded, Detector.from_config(loaded, model=model)))
-        loaded = self.keys.current.config
-        if door.needs_key(loaded) and not door.has_keys(loaded):
+        self._watch = ConfigWatch(config)
+        self._detector = LiveDetector(self.config, model)
+        if door.needs_key(self.config) and not door.has_keys(self.config):
             raise DipmarkError(
                 "An open detector helps people scrub the mark. To serve it on any address but loopback, run "
                 f"`dipmark analysts add NAME`, or set {VERIFIER_KEY_VARIABLE}."
             )
 
+    @property
+    def config(self) -> KeyConfig:
+        return self._watch.config
+
+    @property
+    def detector(self) -> Detector:
+        return self._detector.current
+
+    @property
+    def is_broken(self) -> bool:
+        return bool(self._watch.problem) or self._detector.needs_fitting
+
     def follow_config(self) -> None:
-        """From now on, take up a changed config."""
+        """From now on, take up a changed config. Fitting has its own thread, as it can hang."""
         threading.Thread(target=self._follow, name="dipmark-config", daemon=True).start()
+        threading.Thread(target=self._keep_fitted, name="dipmark-fitting", daemon=True).start()
+
+    def refresh(self) -> None:
+        if not self._watch.refresh():
+            return
+        self._detector.take_up(self.config)
+        if self._watch.problem:
+            logger.error("The key config is broken. %s", self._watch.problem)
+        else:
+            logger.info("The key config was reloaded.")
 
     def _follow(self) -> None:
         while True:
             time.sleep(POLL_SECONDS)
-            if not self.keys.refresh():
-                continue
-            if self.keys.problem:
-                logger.error("The last good key config stays in force. %s", self.keys.problem)
-            else:
-                logger.info("The key config was reloaded.")
+            self.refresh()
+
+    def _keep_fitted(self) -> None:
+        logged = None
+        while True:
+            problem = self._detector.fit() if self._detector.needs_fitting else None
+            if problem and problem != logged:
+                logger.error("A new or changed key is not in force yet, and will be tried again. %s", problem)
+            logged = problem
+            time.sleep(_REFIT_SECONDS if problem else POLL_SECONDS)
 
 
 def log_to_stderr() -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dipmark_vllm.detect.readings import DISGUISE_WARNING
 from dipmark_vllm.detect.result import Detection
 from dipmark_vllm.display import counted
+from dipmark_vllm.verifier.choices import is_about_a_choice
 
 MARK_MEANS = (
     "A mark shows that some of the wording came from a model that used this key. It is grounds for a "
@@ -16,12 +17,13 @@ NO_MARK_MEANS = (
     "No mark does not show that a person wrote the text: it may be short, edited, predictable, or from "
     "another model."
 )
+REPAIRED = "Layout, typography or lost formatting was undone first. The p-value allows for that."
 MODEL_HINT = (
     "These verdicts are by count. A language model finds the mark in less than half as much text: "
     "see --with-model."
 )
 
-_WHOLE_TEXT = 0.85  # the share of a text from which its passages count as all of it
+WHOLE_TEXT = 0.85  # the share of a text from which its passages count as all of it
 _BORDERLINE = 30  # times the threshold, up to which an undetected text is called borderline
 _RAREST_LOG10 = -12
 _LARGE_NUMBERS = ((10**9, "billion"), (10**6, "million"))
@@ -32,11 +34,11 @@ def marked_share(result: Detection, length: int) -> float:
 
 
 def is_partly_marked(result: Detection, length: int) -> bool:
-    return result.verdict == "watermarked" and marked_share(result, length) < _WHOLE_TEXT
+    return result.verdict == "watermarked" and marked_share(result, length) < WHOLE_TEXT
 
 
 def is_partly_unread(warnings: list[str]) -> bool:
-    return any(warning != DISGUISE_WARNING for warning in warnings)
+    return any(warning != DISGUISE_WARNING and not is_about_a_choice(warning) for warning in warnings)
 
 
 def headline(result: Detection, length: int) -> str:
@@ -48,6 +50,8 @@ def headline(result: Detection, length: int) -> str:
         )
     if is_partly_unread(result.warnings):
         return "No watermark found, but not all was read"
+    if any(map(is_about_a_choice, result.warnings)):
+        return "No watermark found, but the search was narrowed"
     return "Too short to tell" if result.verdict == "too_short" else "No watermark found"
 
 
@@ -62,10 +66,7 @@ def findings(result: Detection, length: int) -> Iterator[str]:
             passages = counted(len(result.passages), "passage")
             yield f"The mark is in {passages}, about {max(share, 0.01):.0%} of the text. The rest shows none."
         if result.key_retired:
-            yield (
-                f"The mark is that of key {result.key_id}, which is retired. If its secret leaked, it "
-                "may be forged."
-            )
+            yield retired_key(result.key_id)
         else:
             yield f"The mark is that of key {result.key_id}."
     elif result.verdict == "too_short":
@@ -78,6 +79,10 @@ def findings(result: Detection, length: int) -> Iterator[str]:
         )
     else:
         yield "The text scores as ordinary unmarked writing can."
+
+
+def retired_key(key_id: str) -> str:
+    return f"The mark is that of key {key_id}, which is retired. If its secret leaked, it may be forged."
 
 
 def figures(result: Detection, length: int) -> Iterator[str]:
@@ -102,7 +107,7 @@ def figures(result: Detection, length: int) -> Iterator[str]:
     if result.certified_edits:
         yield f"The verdict provably survives any {counted(result.certified_edits, 'token edit')}."
     if result.repaired:
-        yield "Layout, typography or lost formatting was undone first. The p-value allows for that."
+        yield REPAIRED
     if paper := result.paper:
         yield (
             f"The paper's score Φ is {paper.phi:.3f}, with a KL bound of "

@@ -1,17 +1,23 @@
 """The verifier under many, large, stalled and abandoned requests."""
 
+import io
+import os
 import re
+import signal
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
+from zipfile import ZipFile
 
+import httpx
 import psutil
 import pytest
 import uvicorn
 
 from dipmark_vllm import Detector
+from dipmark_vllm.reading import sandbox
 from dipmark_vllm.verifier import intake
 from dipmark_vllm.verifier.paths import DETECT
 from tests.samples import HUMAN, JOURNEYS, MARKED
@@ -53,8 +59,9 @@ def listening(config):
             thread.join()
 
 
-def upload(port, body, length=None):
-    head = f"POST {DETECT} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {length or len(body)}\r\n\r\n"
+def upload(port, body, length=None, content_type="application/json"):
+    head = f"POST {DETECT} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: {content_type}\r\n"
+    head += f"Content-Length: {length or len(body)}\r\n\r\n"
     connection = socket.create_connection(("127.0.0.1", port), timeout=60)
     connection.sendall(head.encode() + body)
     return connection
@@ -124,3 +131,28 @@ def test_uploads_never_touch_the_disk(config_file, tmp_path):
     assert len(results) >= len(files) and all("verdict" in result for result in results)
     assert written(trace.read_text().removeprefix(start_up)) == set()
     assert any("signing-key" in name for name in written(start_up))  # the control
+
+
+@pytest.mark.slow
+def test_hanging_up_ends_the_parser_and_leaves_the_rest_of_a_zip_unread(config, monkeypatch):
+    parsers, idle_parser = [], sandbox._idle_parser
+
+    def frozen_parser():
+        parsers.append(idle_parser())
+        os.kill(parsers[-1].process.pid, signal.SIGSTOP)
+        return parsers[-1]
+
+    monkeypatch.setattr(sandbox, "_idle_parser", frozen_parser)
+    with ZipFile(archive := io.BytesIO(), "w") as pages:
+        for number in range(3):
+            pages.writestr(f"{number}.html", "<html><body><p>Hello</p></body></html>")
+    form = httpx.Request("POST", "/", files={"file": ("pages.zip", archive.getvalue())})
+    with listening(config) as port:
+        uploads = [upload(port, form.read(), content_type=form.headers["Content-Type"]) for _ in range(4)]
+        wait_for(lambda: len(parsers) == 4)
+        with upload(port, b'{"text": "a"}') as pasted:
+            assert pasted.recv(100).startswith(b"HTTP/1.1 200")
+        for connection in uploads:
+            connection.close()
+        wait_for(lambda: all(parser.process.poll() for parser in parsers))
+    assert len(parsers) == 4

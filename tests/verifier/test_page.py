@@ -3,56 +3,21 @@
 import csv
 import io
 import shutil
-import socket
-import subprocess
-from contextlib import contextmanager, suppress
 
 import pytest
 from playwright.sync_api import expect
 
-from dipmark_vllm.launch.local_server import free_port
+from dipmark_vllm.keys import holders
 from tests.samples import HUMAN, JOURNEYS, browser_page
-from tests.support import program, wait_for
+from tests.support import wait_for
 from tests.verifier.browser import assert_accessible
+from tests.verifier.proxy import tls_proxy
 from tests.verifier.running import verifier
 
 pytestmark = pytest.mark.slow
 
 MARKED = (JOURNEYS / "clean" / "s3.txt").read_text("utf-8")
 ARABIC = "هذه فقرة عربية كتبها إنسان، وهي تُقرأ من اليمين إلى اليسار."
-NGINX = """daemon off; master_process off; pid nginx.pid; events {{}}
-http {{
-  access_log off;
-  client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
-  server {{
-    listen 127.0.0.1:{port} ssl; ssl_certificate tls.crt; ssl_certificate_key tls.key;
-    location /tools/verifier/ {{
-      proxy_pass {url}/;
-      client_max_body_size 64m;
-      proxy_http_version 1.1; proxy_request_buffering off; proxy_buffering off;
-    }}
-  }}
-}}"""
-
-
-@contextmanager
-def tls_proxy(folder, url):
-    port = free_port()
-    certificate = ["-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
-    files = ["-keyout", "tls.key", "-out", "tls.crt"]
-    subprocess.run([program("openssl"), "req", *certificate, *files], cwd=folder, check=True)
-    (folder / "nginx.conf").write_text(NGINX.format(port=port, url=url))
-
-    def is_listening():
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return True
-
-    with subprocess.Popen([program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as nginx:
-        try:
-            wait_for(is_listening)
-            yield f"https://127.0.0.1:{port}/tools/verifier/"
-        finally:
-            nginx.terminate()
 
 
 @pytest.fixture(scope="module")
@@ -178,3 +143,18 @@ def test_each_failure_is_told_and_can_be_retried(page):
     expect(status).to_contain_text("You cancelled")
     retry.click()
     expect(status).to_have_text("Done: Watermark found.")
+
+
+def test_an_open_page_asks_for_a_key_once_there_is_an_analyst(site, config_file):
+    with verifier(config_file) as service, site[0].context.browser.new_page() as page:
+        page.goto(service.url)
+        check(page, HUMAN)
+        expect(page.get_by_role("status")).to_have_text("Done: No watermark found.")
+        expect(page.get_by_label("API key")).to_be_hidden()
+
+        api_key = holders.add_analyst(config_file, "ada", 5)
+        wait_for(lambda: service.http.get("/v1/watermark/keys").status_code == 401)
+        check(page, HUMAN)
+        page.get_by_label("API key").fill(api_key)
+        page.get_by_role("button", name="Try again").click()
+        expect(page.get_by_role("status")).to_have_text("Done: No watermark found.")

@@ -3,24 +3,19 @@
 import pytest
 
 from dipmark_vllm.detect.texts import MAX_LENGTH
-from dipmark_vllm.keys import holders
 from dipmark_vllm.keys.edits import add_keys
 from dipmark_vllm.verifier import intake, queries
-from dipmark_vllm.verifier.analysts import CHARACTERS_A_TEXT, Door
+from dipmark_vllm.verifier.analysts import Door
 from dipmark_vllm.verifier.paths import DETECT, KEYS, REPORT
 from tests.samples import HUMAN, JOURNEYS, MARKED, parsed
 from tests.support import wait_for
-from tests.verifier.running import client_for, verifier
+from tests.verifier.running import bearer, client_for, verifier
 
 
 @pytest.fixture(scope="module")
 def client(config):
     with client_for(config) as client:
         yield client
-
-
-def bearer(api_key):
-    return {"Authorization": f"Bearer {api_key}"}
 
 
 def test_one_text_and_a_batch(client, detector):
@@ -87,16 +82,6 @@ def test_a_chat_clients_key_opens_the_detector_on_loopback_only(config, host, st
     assert client.post(DETECT, json={"text": "a"}, headers=bearer("chat")).status_code == status
 
 
-def test_the_rate_limit_counts_texts_and_their_length_for_each_analyst(config_file):
-    ada, bo = (bearer(holders.add_analyst(config_file, name, 5)) for name in ("ada", "bo"))
-    client = client_for(config_file)
-    assert client.post(DETECT, json={"texts": ["a", "b", "c"]}, headers=ada).status_code == 200
-    long_text = {"text": "a " * (CHARACTERS_A_TEXT + 1)}
-    refused = client.post(DETECT, json=long_text, headers=ada)
-    assert refused.status_code == 429 and 0 < int(refused.headers["Retry-After"]) <= 720
-    assert client.post(DETECT, json=long_text, headers=bo).status_code == 200
-
-
 @pytest.mark.slow
 def test_a_running_verifier_follows_its_config_and_logs_who_asked(config_file, run):
     api_key = run("analysts", "add", "ada", "--config", config_file)[1].strip()
@@ -110,7 +95,7 @@ def test_a_running_verifier_follows_its_config_and_logs_who_asked(config_file, r
         (new_key,) = add_keys(config_file, activate=True)
         run("analysts", "revoke", "ada", "--config", config_file)
         wait_for(lambda: ask(api_key).status_code == 401)
-        assert new_key in service.http.get(KEYS, headers=bearer("shared")).json()["keys"]
+        wait_for(lambda: new_key in service.http.get(KEYS, headers=bearer("shared")).json()["keys"])
 
         config_file.write_text("broken")
         wait_for(lambda: "dipmark_config_broken 1" in service.http.get("/metrics").text)

@@ -2,13 +2,14 @@
 
 import base64
 import hashlib
+import html
 import json
 import stat
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from dipmark_vllm.verifier.paths import DETECT, PUBLIC_KEYS
+from dipmark_vllm.verifier.paths import DETECT, PUBLIC_KEYS, REPORT
 from tests.samples import HUMAN, MARKED
 from tests.support import SECRET, write_config
 from tests.verifier.running import client_for
@@ -90,3 +91,82 @@ def test_an_upload_is_signed_as_it_was_submitted(config_file, verify):
     results = client_for(config_file).post(DETECT, **upload).json()["results"]
     status, said = verify(results[1]["signed"], content, config_file)
     assert status == 0 and "id bo" in said
+
+
+@pytest.mark.parametrize(
+    ("content", "option", "hint"),
+    [
+        (MARKED, {"encoding": "cp037"}, "decoded as 'cp037'"),
+        (json.dumps({"text": MARKED, "title": HUMAN}), {"text_field": "title"}, "the field 'title'"),
+        (MARKED, {"keys": "other"}, "1 of 2 keys"),
+    ],
+    ids=["encoding", "text_field", "keys"],
+)
+def test_an_option_that_hides_a_mark_is_plain_wherever_the_result_shows(
+    tmp_path, verify, content, option, hint
+):
+    config = write_config(tmp_path / "two.toml", {"main": {}, "other": {"secret": SECRET[::-1]}})
+    client, files = client_for(config), {"file": ("essay", content.encode())}
+    (plain,) = client.post(DETECT, files=files).json()["results"]
+    assert (plain["verdict"], plain["warnings"]) == ("watermarked", [])
+
+    upload = {"files": files, "data": {"sign": "true", **option}}
+    (result,) = client.post(DETECT, **upload).json()["results"]
+    assert result["verdict"] == "not_detected" and hint in result["warnings"][0]
+    assert json.loads(decoded(result["signed"].split(".")[1]))["warnings"] == result["warnings"]
+    assert hint in verify(result["signed"], content, config)[1]
+    shown = html.unescape(client.post(REPORT, **upload).json()["sections"][0]["html"])
+    assert hint in shown and "No watermark found, but the search was narrowed" in shown
+
+
+@pytest.mark.parametrize("option", [("--encoding", "cp037"), ("--key", "other")])
+def test_detect_warns_of_the_same_options(tmp_path, run, option):
+    config = write_config(tmp_path / "two.toml", {"main": {}, "other": {"secret": SECRET[::-1]}})
+    (tmp_path / "essay.txt").write_text(MARKED, "utf-8")
+    out = run("detect", tmp_path / "essay.txt", "--config", config, *option)[1]
+    assert "No watermark found, but the search was narrowed" in out
+
+
+def test_verify_qualifies_a_result_that_was_signed_without_the_newer_claims(config_file, verify):
+    claims = json.loads(decoded(sign(config_file, text=MARKED).split(".")[1]))
+    for name in ("length", "repaired", "count_only_keys"):
+        del claims[name]
+    signer = client_for(config_file).verifier.signer
+    assert "may be only part" in verify(signer.sign(claims), MARKED, config_file)[1]
+
+    reading = {"text_field": "text", "id_field": "id", "encoding": "cp037"}
+    hidden = {"verdict": "not_detected", "reading": reading, "record": {"source": "a\n  Verdict: fine"}}
+    said = verify(signer.sign(claims | hidden), MARKED, config_file)[1]
+    assert "A wrong encoding hides a mark" in said and said.count("\n  Verdict:") == 1
+
+
+def test_verify_shows_a_retired_key_and_a_partly_marked_text(tmp_path, verify):
+    config = write_config(
+        tmp_path / "two.toml", {"next": {"secret": SECRET[::-1]}, "main": {"retired": True}}
+    )
+    text = f"{HUMAN}\n\n{MARKED}"
+    said = verify(sign(config, text=text), text, config)[1]
+    assert "which is retired" in said and "only part of the text" in said
+
+
+def test_rotating_the_wrong_file_is_not_called_a_rotation(config_file, tmp_path, run):
+    (tmp_path / "notes.txt").write_text("not a config")
+    for mistyped in ("dipmrak.toml", "notes.txt"):
+        status, out, err = run("signing", "rotate", "--config", tmp_path / mistyped)
+        assert (status, out) == (2, "") and mistyped in err
+    assert not list(tmp_path.glob("*signing-key*"))
+    first, second = (run("signing", "rotate", "--signing-key", tmp_path / "key")[1] for _ in range(2))
+    assert first.startswith("Nothing was rotated") and "has a new signing key" in second
+
+
+def test_verdicts_go_on_without_the_signing_keys_file(config_file, tmp_path):
+    client = client_for(config_file)
+    public_keys = client.get(PUBLIC_KEYS).json()
+    (tmp_path / "dipmark.toml.signing-key").unlink()
+    upload = {"files": {"file": ("essay.txt", MARKED.encode())}, "data": {"sign": "true"}}
+    answer, page = (client.post(path, **upload) for path in (DETECT, REPORT))
+    (result,) = answer.json()["results"]
+    assert result["verdict"] == "watermarked" and "signed" not in result and result["signing_error"]
+    assert "Watermark found" in page.text and "could not be signed" in page.text
+    assert str(tmp_path) not in answer.text + page.text
+    assert client.get(PUBLIC_KEYS).json() == public_keys

@@ -42,9 +42,11 @@ function clearResults() {
 async function post(path, body, signal) {
   const headers = {};
   if (typeof body === "string") headers["Content-Type"] = "application/json";
-  if (byId("key")) headers.Authorization = `Bearer ${byId("key").value.trim().replace(/[^ -~]/g, "?")}`;
+  const key = byId("key").value.trim();
+  if (key) headers.Authorization = `Bearer ${key.replace(/[^ -~]/g, "?")}`;
   const response = await fetch(api + path, { method: "POST", headers, body, signal });
   if (response.ok) return response;
+  if (response.status === 401) byId("key-field").hidden = false;  // it may have needed none when the page opened
   const answer = await response.json().catch(() => ({}));
   throw new Refusal(response.status, answer.detail ?? (response.status === 413 ? "it is too large" : ""));
 }
