@@ -6,8 +6,9 @@ from dipmark_vllm.scheme import History, Request
 
 
 class NumpyDrawer:
-    def __init__(self, token_ids: torch.Tensor) -> None:
+    def __init__(self, token_ids: torch.Tensor, vocab_size: int) -> None:
         self._token_ids = token_ids
+        self._vocab_size = vocab_size
         self._marked: dict[int, tuple[Request, History]] = {}
 
     def admit(self, slot: int, request: Request | None) -> None:
@@ -58,7 +59,8 @@ class NumpyDrawer:
         if texture_key and min(texture_key) < 0:  # a placeholder draft, which vLLM rejects
             texture_key = None
         request, _ = self._marked[slot]
-        return request.next_token(logits.float().numpy(), final_length - 1 + len(drafts), texture_key)
+        in_vocabulary = logits[: self._vocab_size].float().numpy()  # some models have more columns
+        return request.next_token(in_vocabulary, final_length - 1 + len(drafts), texture_key)
 
     def _caught_up(self, slot: int, final_length: int) -> History:
         request, history = self._marked[slot]

@@ -109,6 +109,7 @@ class TritonDrawer:
         draft_depths: torch.Tensor,  # [rows]
     ) -> torch.Tensor:
         """Each row's token, or -1 where its request is not marked."""
+        logits = self._covering_vocabulary(logits)
         scratch = self._scratch_for(len(logits))
         self._summarise(logits, _Rows(slots, positions, input_ids, draft_depths), scratch)
         return self._draw_from_summary(logits, slots, positions, scratch)
@@ -122,6 +123,7 @@ class TritonDrawer:
         step: torch.Tensor,  # one number
     ) -> torch.Tensor:
         """The token that `draw` would give after those drafts, if these were the target's logits; or -1."""
+        logits = self._covering_vocabulary(logits)
         requests, depths = len(slots), self._rows_per_request
         slots = torch.where(slots < 0, self._no_slot, slots).long()
         last_positions = lengths.long() - 1
@@ -153,9 +155,17 @@ class TritonDrawer:
         return self._zeros(torch.float32, rows, self._vocab_size).scatter_add_(1, tokens.long(), masses)
 
     def force(self, logits: torch.Tensor, drawn: torch.Tensor) -> None:
-        """Leave each marked row nothing but its drawn token."""
-        grid = (len(logits), -(-self._vocab_size // self._tiles.one_hot))
-        one_hot_kernel[grid](logits, logits.stride(0), drawn, self._vocab_size, self._tiles.one_hot)
+        """Leave each marked row nothing but its drawn token, in any columns past the vocabulary too."""
+        rows, columns = logits.shape
+        grid = (rows, triton.cdiv(columns, self._tiles.one_hot))
+        one_hot_kernel[grid](logits, logits.stride(0), drawn, columns, self._tiles.one_hot)
+
+    def _covering_vocabulary(self, logits: torch.Tensor) -> torch.Tensor:
+        """The kernels read one column for each token. They ignore any others, and must find them all."""
+        lacking = self._vocab_size - logits.shape[1]
+        if lacking <= 0:
+            return logits
+        return torch.nn.functional.pad(logits, (0, lacking), value=-torch.inf)
 
     def _scratch_for(self, rows: int) -> Scratch:
         """Only speculative steps have more rows than slots."""

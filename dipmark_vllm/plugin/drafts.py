@@ -39,16 +39,5 @@ class KeyedDrafts:
         states = self._marker.states
         lengths = states.total_len.gpu[slots.clamp(min=0)]
         earlier_drafts = self._speculator.draft_tokens[: len(slots)]
-        logits = _over_vocabulary(logits, states.vocab_size)
         keyed = self._marker.drawer.draft(logits, slots, lengths, earlier_drafts, step)
         return torch.where(keyed < 0, drafts, keyed.to(drafts.dtype))
-
-
-def _over_vocabulary(logits: torch.Tensor, size: int) -> torch.Tensor:
-    """vLLM spreads a reduced vocabulary over the target's ids itself.
-
-    What is left is a difference in padding.
-    """
-    if logits.shape[1] >= size:
-        return logits[:, :size]
-    return torch.nn.functional.pad(logits, (0, size - logits.shape[1]), value=-torch.inf)

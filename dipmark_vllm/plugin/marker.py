@@ -44,7 +44,7 @@ class Marker(LogitsProcessor):
         token_ids = states.all_token_ids.gpu
         self.drawer: NumpyDrawer | TritonDrawer
         if states.device.type == "cpu" and not use_kernels:
-            self.drawer = NumpyDrawer(token_ids)
+            self.drawer = NumpyDrawer(token_ids, states.vocab_size)
         else:
             self.drawer = TritonDrawer(token_ids, states.vocab_size, rows_per_request, self._host_memory)
 

@@ -56,7 +56,7 @@ class Rig:
         if backend == "triton":
             self.drawer = TritonDrawer(self.token_ids, vocab, rows_per_request, tiles=TILES, **options)
         else:
-            self.drawer = NumpyDrawer(self.token_ids)
+            self.drawer = NumpyDrawer(self.token_ids, vocab)
         self.lengths = {}
 
     def admit(self, slot, request, tokens=(1, 2, 3)):

@@ -185,3 +185,20 @@ def test_a_large_history_lives_in_host_memory(monkeypatch):
     assert drawn == [each.next_token(np.zeros(200), 6, key) for key in ([7, 8, 9], None)]
     assert drawn[0] != drawn[1]
     assert rig.sampler.logits_processors[-1]._pinned.gpu.any()
+
+
+@pytest.mark.parametrize("use_kernels", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("path", ["plain", "fast"])
+@pytest.mark.parametrize("columns", [VOCAB + 24, VOCAB - 24])
+def test_logits_of_another_width_than_the_vocabulary(columns, path, use_kernels):
+    """Molmo's are wider. Here the further columns would win, and so would what lies behind a narrow row."""
+    logits = torch.full((2, VOCAB + 24), 50.0, device=DEVICE)
+    logits[:, : min(columns, VOCAB)] = 0
+    logits = logits[:, :columns]
+    rig = sampler_rig(path, [validated(seed=0, top_k=50)] * 2, [[7, 8, 9]] * 2, VOCAB, use_kernels)
+    each = Request(KEYS["main"].watermark, Sampling(top_k=50), 0, 1)
+    expected = each.next_token(np.zeros(min(columns, VOCAB)), 3, [7, 8, 9])
+
+    assert rig.sample(logits).tolist() == [expected] * 2
+    for_verification = rig.sampler.apply_sampling_params(logits, *rig.layout)
+    assert (for_verification != -torch.inf).nonzero().tolist() == [[0, expected], [1, expected]]
