@@ -87,12 +87,13 @@ class Connection:
             raise ServerError(f"Cannot reach {url}: {self._redactor.text(str(error))}") from None
         except UnicodeEncodeError:
             raise ServerError(f"Cannot send {url} a text that holds half a character.") from None
-        if response.status_code == httpx.codes.UNAUTHORIZED:
-            raise ServerError(f"{url} refused the API key. Set {self._key_variable} to a valid one.", 401)
         answer = self._json_of(response)
         if response.is_success and isinstance(answer, dict):
             return answer
         cause = self._redactor.text(str(_cause(answer) or response.text))
+        if response.status_code == httpx.codes.UNAUTHORIZED:
+            refused = f"{url} refused the API key: {cause[:_LONGEST_CAUSE]!r}."
+            raise ServerError(f"{refused} Set {self._key_variable} to a valid one.", 401)
         wait = response.headers.get("Retry-After", "")
         raise ServerError(
             f"{url} answered {response.status_code}: {cause[:_LONGEST_CAUSE]!r}",
