@@ -35,7 +35,7 @@ class SamplerRig:
             req_states=self.states,
         )
         for index, (each, reply) in enumerate(zip(params, replies, strict=True)):
-            self.states.add_request(str(index), 1, [0, *reply], len(reply), 256)
+            self.states.add_request(str(index), 1, [0, *reply], len(reply), each.max_tokens or 1)
             self.sampler.add_request(self.states.req_id_to_index[str(index)], each)
         self.states.apply_staged_writes()
         self.sampler.apply_staged_writes()
