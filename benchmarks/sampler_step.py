@@ -112,7 +112,7 @@ def make_sampler(arm: str, states: LogitsProcRequestState, **arguments: Any) -> 
         return Sampler(
             custom_logits_processors=[make(ENGINE_CONFIG, states) for make in processors], **arguments
         )
-    marker = Marker(keyring_of(arm), HeldKeys(keyring_of(arm).config), states)
+    marker = Marker(partial(policy.decide, keyring=keyring_of(arm)), HeldKeys(keyring_of(arm).config), states)
     sampler = Sampler(custom_logits_processors=[marker], **arguments)
     return MarkingSampler(sampler, marker) if path == "serve" else sampler
 

@@ -74,6 +74,14 @@ class Keyring:
                     break
         return replace(self, keys=keys, active=active)
 
+    def under(self, config: KeyConfig) -> Self:
+        """These keys, less those that a newer `config` has retired or changed. It gains none."""
+        keys = {
+            key_id: key for key_id, key in self.keys.items() if _marks_alike(key, config.keys.get(key_id))
+        }
+        active = {owner: key_id for owner, key_id in self.active.items() if key_id in keys}
+        return replace(self, config=config, keys=keys, active=active)
+
     def _owner_for(self, tenant: str | None) -> str | None:
         """A tenant that was never given a key of its own shares everyone's."""
         return tenant if tenant in self._owners else None
@@ -81,3 +89,9 @@ class Keyring:
     @cached_property
     def _owners(self) -> set[str | None]:
         return {key.tenant for key in self.config.keys.values()}
+
+
+def _marks_alike(key: Key, newer: Key | None) -> bool:
+    if newer is None or newer.retired:
+        return False
+    return (newer.draw_fingerprint, newer.tenant) == (key.draw_fingerprint, key.tenant)

@@ -4,9 +4,7 @@ Closed stays closed: a file that is broken or has lost something can take rights
 """
 
 import tomllib
-from collections.abc import Callable
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.keys.config import KeyConfig, decode, read_bounded, resolve
@@ -16,8 +14,6 @@ from dipmark_vllm.keys.pieces import Place, Tables, salvage, tables_in
 
 POLL_SECONDS = 1.0
 _LOSSES_SHOWN = 5
-
-Built = TypeVar("Built")
 
 
 class ConfigWatch:
@@ -125,31 +121,3 @@ def _contents(file: Path) -> bytes | None:
         return read_bounded(file)
     except (OSError, ValueError):  # loading it names the cause
         return None
-
-
-class Watched(Generic[Built]):
-    """What `build` made of the last good config at `path`.
-
-    The files are read anew at each `refresh`. That sees a Kubernetes Secret's link swap, a network file
-    system and a changed secret file alike, where notifications would miss some.
-    """
-
-    def __init__(self, path: Path, build: Callable[[KeyConfig], Built]) -> None:
-        self._path = path
-        self._build = build
-        self._config = KeyConfig.load(path)
-        self.current = build(self._config)
-        self.problem: str | None = None  # why the file as it now stands is not in force
-
-    def refresh(self) -> bool:
-        """Returns whether `current` or `problem` changed."""
-        before = self._config, self.problem
-        try:
-            config = KeyConfig.load(self._path)
-            if config != self._config:
-                self.current = self._build(config)
-                self._config = config
-            self.problem = None
-        except Exception as error:  # nothing may end the watch, or a later revocation would go unseen
-            self.problem = str(error) if isinstance(error, DipmarkError) else repr(error)
-        return (self._config, self.problem) != before

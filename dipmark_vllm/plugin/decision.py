@@ -44,6 +44,9 @@ class Refusal(ValueError):
         self.status = status
 
 
+UNKNOWN_SENDER = Refusal("unknown_tenant", "The API key is missing or wrong, or the tenant is unknown.", 401)
+
+
 def stamp(params: "SamplingParams", decision: Decision | None) -> None:
     """None removes any stamp."""
     # A new dict: the old one may be the caller's, or shared with a shallow clone.

@@ -15,8 +15,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from dipmark_vllm.connection import VERIFIER_KEY_VARIABLE, VLLM_KEY_VARIABLE, api_key_in
 from dipmark_vllm.errors import ConfigError
 from dipmark_vllm.keys.config import config_path
+from dipmark_vllm.plugin import vllm_internals
 from dipmark_vllm.plugin.engine_keys import is_configured
+from dipmark_vllm.plugin.front.access import STATUS_ROUTE, gateway_problem
 from dipmark_vllm.plugin.front.calls import current_call
+from dipmark_vllm.plugin.front.stored_replies import TenantStore
 from dipmark_vllm.plugin.variables import AUDIT_LOG_VARIABLE, NO_MODEL_VARIABLE, SIGNING_KEY_VARIABLE
 from dipmark_vllm.verifier import paths
 
@@ -40,7 +43,7 @@ class Endpoints:
 
     def attach_router(self, app: FastAPI) -> None:
         self._app = app
-        app.get("/v1/watermark")(self.watermark)
+        app.get(STATUS_ROUTE)(self.watermark)
 
     async def init_state(self, engine_client: Any, state: State, args: Namespace) -> None:
         if not is_configured():
@@ -52,14 +55,16 @@ class Endpoints:
         from dipmark_vllm.plugin.front.receipts import Receipts
         from dipmark_vllm.plugin.front.recorder import Recorder
 
-        self._keys = keys = LiveKeys(engine_client)
+        operator_keys = _vllm_keys(args)
+        self._keys = keys = LiveKeys(engine_client, lambda config: gateway_problem(config, operator_keys))
+        vllm_internals.replace_response_stores(state, TenantStore)
         await keys.require_proof()
         audit_path = _path_in(AUDIT_LOG_VARIABLE)
         self._recorder = Recorder(None if audit_path is None else AuditLog(audit_path), keys.keyring)
         gate = Gate(engine_client, lambda: keys.keyring, self._recorder)
         _wrap(
             self._app,
-            lambda inner: Receipts(inner, lambda: keys.keyring, gate.record_refusal, _vllm_keys(args)),
+            lambda inner: Receipts(inner, lambda: keys.keyring, gate.record_refusal, operator_keys),
         )
 
     async def start(self, state: State) -> None:

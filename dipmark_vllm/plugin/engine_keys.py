@@ -1,7 +1,6 @@
 """The keys of a vLLM process: the keyring for its model, and every secret that its workers have held."""
 
 import os
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from dipmark_vllm.keys.config import CONFIG_VARIABLE, KeyConfig, config_path
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.keys.served import ServedTokenizer
 from dipmark_vllm.keys.tokenizers import Source
+from dipmark_vllm.keys.watch import ConfigWatch
 from dipmark_vllm.plugin import vllm_internals
 from dipmark_vllm.plugin.decision import Decision
 from dipmark_vllm.scheme import Watermark
@@ -21,31 +21,74 @@ if TYPE_CHECKING:
 PROOF_METHOD = "dipmark_held_keys"
 
 
+class ModelKeys:
+    """The keyring for the served tokenizer, from a config that changes.
+
+    What a new config takes away applies at `refresh`. What it adds waits for `fit`, which can fail.
+    """
+
+    def __init__(self, path: Path, tokenizer: ServedTokenizer) -> None:
+        self._watch = ConfigWatch(path)
+        self._tokenizer = tokenizer
+        self._fitted = tokenizer.keyring(self._watch.config)
+        self._fitted.require_active(tokenizer.name)
+        self._misfit: str | None = None
+
+    @property
+    def keyring(self) -> Keyring:
+        fitted, config = self._fitted, self._watch.config
+        return fitted if fitted.config is config else fitted.under(config)
+
+    @property
+    def is_fitted(self) -> bool:
+        return self._fitted.config is self._watch.config
+
+    @property
+    def problem(self) -> str | None:
+        return self._watch.problem or self._misfit
+
+    def refresh(self) -> bool:
+        return self._watch.refresh()
+
+    def fit(self) -> None:
+        try:
+            self._fitted = self._tokenizer.keyring(self._watch.config)
+            self._misfit = None
+        except Exception as error:  # the keys that fitted before go on
+            self._misfit = str(error) if isinstance(error, DipmarkError) else repr(error)
+
+    def latest(self) -> Keyring:
+        """The keyring as the files stand now."""
+        self.refresh()
+        if not self.is_fitted:
+            self.fit()
+        return self.keyring
+
+
 class HeldKeys:
     """Watermarks by `draw_fingerprint`.
 
     None is ever dropped, so a request ends under the key it began with.
     """
 
-    def __init__(self, config: KeyConfig, path: Path | None = None) -> None:
+    def __init__(self, config: KeyConfig, watch: ConfigWatch | None = None) -> None:
         self.first_config = config
-        self._path = path
+        self._watch = watch
         self._watermarks: dict[str | None, Watermark] = {}
         self._add(config)
 
     def refresh(self) -> list[str]:
         """Take up the keys that the config has gained. Returns the fingerprints of all that are held."""
-        if self._path is not None:
-            # The front end reports a broken config, or the keys that are lacking.
-            with suppress(DipmarkError):
-                self._add(KeyConfig.load(self._path))
+        # The front end reports a broken config, or the keys that are lacking.
+        if self._watch is not None and self._watch.refresh():
+            self._add(self._watch.config)
         return list(filter(None, self._watermarks))
 
     def watermark_for(self, decision: Decision) -> Watermark:
         if decision.draw_fingerprint not in self._watermarks:
             self.refresh()
         if decision.draw_fingerprint not in self._watermarks:
-            raise lacking(decision, f"its key config, {self._path}, does not have it")
+            raise lacking(decision, "this engine's key config does not have it")
         return self._watermarks[decision.draw_fingerprint]
 
     def _add(self, config: KeyConfig) -> None:
@@ -88,7 +131,8 @@ def first_keyring(vllm_config: "VllmConfig | None") -> Keyring:
 
 @cache
 def _held_keys(path: Path) -> HeldKeys:
-    return HeldKeys(KeyConfig.load(path), path)
+    watch = ConfigWatch(path)
+    return HeldKeys(watch.config, watch)
 
 
 @cache

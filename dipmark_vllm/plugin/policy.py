@@ -2,7 +2,9 @@
 
 import reprlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from dipmark_vllm.errors import ConfigError
@@ -64,6 +66,25 @@ def decide(params: "SamplingParams", keyring: Keyring, caller: Caller = Caller()
     if policy == "required":
         raise _below_floor(params, setting, floor)
     return _drawn(Outcome.BELOW_FLOOR, setting, keyring, named, caller)
+
+
+def decide_unchecked(params: "SamplingParams", keyring: Keyring) -> Decision:
+    """For what reaches the engine without validation: warm-up, prebuilt requests and a foreign front end.
+
+    Nobody has said who is asking, and vLLM has overwritten the toggle. Nothing can be refused here, as an
+    exception would let a client stop the engine. So the request gets what a plain one would.
+    """
+    silent = copy(params)
+    silent.watermarking = None
+    with suppress(Refusal):
+        return decide(silent, keyring)
+
+    silent.extra_args = None
+    lenient = keyring.config.model_copy(update={"policy": "always", "short_requests": "serve"})
+    try:
+        return decide(silent, replace(keyring, config=lenient))
+    except Refusal as refusal:  # no shared key is active, and a tenant's would accuse that tenant
+        return Decision(Outcome.UNMARKABLE, refusal.reason)
 
 
 def refuse_without_config(params: "SamplingParams", has_other_watermark: bool) -> None:

@@ -59,13 +59,15 @@ class MarkingSampler(Sampler):
         self._is_direct = np.zeros_like(marker.is_marked)
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
-        decision = stamped(sampling_params)
+        stamped_decision = stamped(sampling_params)
+        decision = stamped_decision or self._marker.decide_unstamped(sampling_params)
+        as_drawn = _as_drawn(sampling_params, decision)
         # vLLM's warm-up requests have no stamp, and must still reach vLLM's own kernels.
-        if decision is None or decision.key_id is None:
+        if stamped_decision is None or decision.key_id is None:
             self._is_direct[req_idx] = False
-            super().add_request(req_idx, sampling_params)
+            super().add_request(req_idx, as_drawn)
             return
-        super().add_request(req_idx, _with_nothing_to_do(sampling_params))
+        super().add_request(req_idx, _with_nothing_to_do(as_drawn))
         has_other_edits = bool(self.may_mask_logits[req_idx])
         self._marker.add_request(req_idx, sampling_params)
         self._is_direct[req_idx] = not has_other_edits
@@ -115,6 +117,15 @@ class MarkingSampler(Sampler):
         return self._marker.drawer.draw(
             logits, layout.row_slots, layout.positions, layout.input_ids, layout.draft_depths
         )
+
+
+def _as_drawn(params: SamplingParams, decision: Decision) -> SamplingParams:
+    """A copy with any raised settings. vLLM verifies a keyed draft at the temperature that it was given."""
+    drawn = copy(params)
+    for name, value in decision.raised.items():
+        setattr(drawn, name, value)
+    stamp(drawn, decision)
+    return drawn
 
 
 def _with_nothing_to_do(params: SamplingParams) -> SamplingParams:

@@ -26,8 +26,7 @@ def self_test(
     vllm_config: VllmConfig, marker: Marker, fast_path: Callable[[Any, Marker], Any] | None = None
 ) -> None:
     """Draw a batch as `marker` will, through vLLM's sampler or through the `fast_path` that wraps it."""
-    key_id = next(iter(marker.keyring.active.values()))
-    key = marker.keyring.keys[key_id]
+    key_id, key = next(iter(marker.keys.first_config.keys.items()))
     states = marker.states
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 2, (_MARKED + 1, states.vocab_size)).astype(np.float32)
@@ -41,9 +40,12 @@ def self_test(
             Request(key.watermark, _SAMPLING, row, 1).next_token(logits[row], key.window, replies[row])
         )
     params.append(SamplingParams(temperature=0))  # an unmarked neighbour, so that the batch is mixed
+    stamp(params[-1], Decision(Outcome.UNMARKABLE, "greedy"))
 
     def make_sampler(rig_states: LogitsProcRequestState, **arguments: Any) -> Any:
-        twin = Marker(marker.keyring, marker.keys, rig_states, rows_per_request=marker.rows_per_request)
+        twin = Marker(
+            marker.decide_unstamped, marker.keys, rig_states, rows_per_request=marker.rows_per_request
+        )
         sampler = vllm_internals.Sampler(custom_logits_processors=[twin], **arguments)
         return sampler if fast_path is None else fast_path(sampler, twin)
 

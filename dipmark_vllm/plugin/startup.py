@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
+from functools import partial
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
@@ -12,11 +13,22 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.engine_keys import PROOF_METHOD, first_keyring, held_keys, is_configured, prove_keys
+from dipmark_vllm.keys.config import config_path
+from dipmark_vllm.plugin import policy, vllm_internals
+from dipmark_vllm.plugin.decision import Decision
+from dipmark_vllm.plugin.engine_keys import (
+    PROOF_METHOD,
+    ModelKeys,
+    first_keyring,
+    held_keys,
+    is_configured,
+    prove_keys,
+    served_tokenizer,
+)
 from dipmark_vllm.plugin.variables import KEYED_DRAFTS_VARIABLE, ray_variables
 
 if TYPE_CHECKING:
+    from vllm import SamplingParams
     from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcRequestState
 
     from dipmark_vllm.plugin.marker import Marker
@@ -62,7 +74,8 @@ def start_marker(vllm_config: VllmConfig, states: "LogitsProcRequestState") -> "
     model = vllm_config.model_config
     entropy = model.seed or 0, vllm_config.parallel_config.data_parallel_index
     rows_per_request = 1 + vllm_config.num_spec_tokens_for_verification
-    marker = Marker(keyring, held_keys(), states, entropy, rows_per_request)
+    model_keys = ModelKeys(config_path(), served_tokenizer(vllm_config))
+    marker = Marker(partial(_decide_unstamped, model_keys), held_keys(), states, entropy, rows_per_request)
     self_test(vllm_config, marker)
     warm_up(marker, {model.dtype, model.head_dtype})
 
@@ -77,6 +90,17 @@ def start_marker(vllm_config: VllmConfig, states: "LogitsProcRequestState") -> "
     if not (has_our_worker and os.environ.get(KEYED_DRAFTS_VARIABLE) == "1"):
         warn_of_slow_drafts(vllm_config)
     return marker
+
+
+def _decide_unstamped(keys: ModelKeys, params: "SamplingParams") -> Decision:
+    decision = policy.decide_unchecked(params, keys.latest())
+    if decision.reason == "no_key":
+        logger.warning_once(
+            "DiPmark has no active key outside the tenants', so it cannot mark requests that skip "
+            "validation. vLLM's own warm-up is among them."
+        )
+    # Ranks may see a changing file at different moments, so the first one's decision counts.
+    return vllm_internals.get_tp_group().broadcast_object(decision)
 
 
 def warn_of_slow_drafts(vllm_config: VllmConfig) -> None:

@@ -4,9 +4,12 @@ The names in `_PLACES` are imported when they are first used, because the API pr
 """
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
+
+from dipmark_vllm.errors import DipmarkError
 
 _SAMPLE = "vllm.v1.worker.gpu.sample"
 _DRAFTING = "vllm.v1.worker.gpu.spec_decode"
@@ -24,6 +27,7 @@ _PLACES = {
     "async_tensor_h2d": "vllm.utils.torch_utils",
     "cached_tokenizer_from_config": "vllm.tokenizers",
     "get_pp_group": "vllm.distributed",
+    "get_tp_group": "vllm.distributed",
 }
 
 # What `MarkingSampler` was written for.
@@ -33,12 +37,95 @@ _SAMPLE_PARAMETERS = (
 )
 _SAMPLER_MEMBERS = ("needs_logits_processing", "may_mask_logits", "apply_sampling_params", "_sample_random")
 
+_GENERATING_ROUTES = {
+    "/v1/chat/completions",
+    "/v1/chat/completions/batch",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/inference/v1/generate",
+    "/cohere/v2/chat",
+    "/invocations",
+}
+# These use the model, and neither change the server nor reach another client's requests.
+_OTHER_CLIENT_ROUTES = {
+    "/v1/models",
+    "/v1/messages/count_tokens",
+    "/v1/audio/transcriptions",
+    "/v1/audio/translations",
+    "/v1/realtime",
+    "/v1/decisions",
+    "/v1/systemone",
+    "/generative_scoring",
+    "/v1/embeddings",
+    "/v2/embed",
+    "/pooling",
+    "/classify",
+    "/score",
+    "/v1/score",
+    "/rerank",
+    "/v1/rerank",
+    "/v2/rerank",
+    "/v1/chat/completions/render",
+    "/v1/completions/render",
+    "/v1/messages/render",
+    "/v1/responses/render",
+    "/v1/chat/completions/derender",
+    "/v1/completions/derender",
+    "/inference/v1/render_fingerprint",
+}
+_STORED_RESPONSE_ROUTE = re.compile(r"\A/v1/responses/[^/]+(/cancel)?\Z")
+# vLLM asks no API key for these, and probes and scrapers rely on that.
+_PUBLIC_ROUTES = {
+    "/health",
+    "/health_generate",
+    "/ping",
+    "/load",
+    "/version",
+    "/metrics",
+    "/metrics/",
+    "/tokenize",
+    "/detokenize",
+    "/tokenizer_info",
+    "/docs",
+    "/openapi.json",
+}
+_RESPONSE_STORES = {"response_store", "msg_store", "event_store", "background_tasks"}
+
 
 def __getattr__(name: str) -> Any:
     if name not in _PLACES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(import_module(_PLACES[name]), name)
     return globals()[name]
+
+
+def is_generating_route(path: str) -> bool:
+    return path in _GENERATING_ROUTES
+
+
+def is_client_route(path: str) -> bool:
+    is_listed = path in _GENERATING_ROUTES or path in _OTHER_CLIENT_ROUTES
+    return is_listed or _STORED_RESPONSE_ROUTE.match(path) is not None
+
+
+def is_public_route(path: str) -> bool:
+    return path in _PUBLIC_ROUTES
+
+
+def replace_response_stores(state: Any, new_store: Callable[[], Any]) -> None:
+    """Have the Responses API keep everything that it stores by id in a `new_store()`."""
+    serving = getattr(state, "openai_serving_responses", None)
+    if serving is None or not serving.enable_store:
+        return
+    stores = {name for name in vars(serving) if name.endswith(("_store", "_tasks"))} - {"enable_store"}
+    if stores != _RESPONSE_STORES:
+        raise DipmarkError(
+            "This vLLM stores responses in a way that DiPmark cannot keep apart by tenant. "
+            "Unset VLLM_ENABLE_RESPONSES_API_STORE, or use vLLM 0.36."
+        )
+    for name in stores:
+        setattr(serving, name, new_store())
 
 
 def is_known_sampler(sampler: Any) -> bool:

@@ -34,7 +34,10 @@ class Worker(VllmWorker):
 
     def _install_keyed_drafts(self, marker: Marker) -> None:
         speculator = self.model_runner.speculator
-        if obstacle := obstacle_to_keying(speculator, self.vllm_config.speculative_config):
+        obstacle = obstacle_to_keying(speculator, self.vllm_config.speculative_config)
+        if not isinstance(self.model_runner.sampler, MarkingSampler):
+            obstacle = "only DiPmark's own sampler tells vLLM the temperature at which they are drawn"
+        if obstacle:
             logger.warning("DiPmark's keyed drafts stay off: %s.", obstacle)
             warn_of_slow_drafts(self.vllm_config)
             return

@@ -60,13 +60,17 @@ def validated(**settings):
     return params
 
 
+def decide_unstamped(params):
+    return policy.decide_unchecked(params, keyring())
+
+
 def sampler_rig(path, params, replies, vocab, use_kernels=False):
     """`path` is "vllm" for no processor, "plain" for the entry point's, or "fast"."""
 
     def make_sampler(states, **arguments):
         if path == "vllm":
             return Sampler(**arguments)
-        marker = Marker(keyring(), HeldKeys(keyring().config), states, use_kernels=use_kernels)
+        marker = Marker(decide_unstamped, HeldKeys(keyring().config), states, use_kernels=use_kernels)
         sampler = Sampler(custom_logits_processors=[marker], **arguments)
         return MarkingSampler(sampler, marker) if path == "fast" else sampler
 

@@ -5,9 +5,12 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from dipmark_vllm import Detector, DipmarkError
+from dipmark_vllm.keys.edits import activate_key, retire_key
 from dipmark_vllm.plugin.decision import STAMP, Decision, Outcome, stamp
+from dipmark_vllm.plugin.processor import DipmarkProcessor
 from dipmark_vllm.plugin.sampler import MarkingSampler
 from dipmark_vllm.scheme import History, Request, Sampling
 from tests.draw.rig import ON_GPU
@@ -114,6 +117,45 @@ def test_keyed_drafts_are_accepted_and_change_no_token(model, method, monkeypatc
             accepted[keyed] = counter(llm, "vllm:spec_decode_num_accepted_tokens") - before
     assert replies["1"] == replies["0"]
     assert accepted["1"] >= 16 and accepted["0"] <= 6
+
+
+def test_keyed_drafts_of_a_raised_request_change_no_token(model, monkeypatch):
+    """At the request's own temperature, vLLM would find our drafts impossible, and serve token 0."""
+    config = model.with_name("dipmark.toml")
+    config.write_text(f"{config.read_text()}\n[floor]\ntemperature = 1.0\nraise_requests = true\n")
+    monkeypatch.setenv("DIPMARK_KEYED_DRAFTS", "1")
+    speculation = {"num_speculative_tokens": 3, "model": str(model), **PROBABILISTIC}
+    with engine(model, speculative_config=speculation) as llm:
+        llm.apply_model(lambda model: setattr(model.logits_processor, "scale", 0.0))
+        settings = {"max_tokens": 16, "top_p": 0.95, "logit_bias": BIAS}
+        llm.collective_rpc(draft_as_if_biased)
+        replies = generate(
+            llm, [SamplingParams(seed=seed, temperature=0.01, **settings) for seed in range(3)]
+        )
+    assert replies == [reference(seed, 16) for seed in range(3)]
+
+
+def draft_as_if_biased(worker):
+    """The drafter prefers the same tokens as the target does, so that their likeliest is often drawn."""
+
+    def compute_logits(hidden_states):
+        return bias.expand(len(hidden_states), -1).contiguous()
+
+    bias = torch.zeros(TINY["vocab_size"], dtype=worker.model_config.head_dtype)
+    bias[list(BIAS)] = torch.tensor([32, 31.5, 31.5, 31.5, 31.5], dtype=bias.dtype)
+    bias = bias.to(worker.device)
+    worker.model_runner.speculator.model.compute_logits = compute_logits
+
+
+def test_a_request_that_skips_validation_follows_the_config(model, monkeypatch):
+    config = model.with_name("dipmark.toml")
+    with engine(model) as llm:
+        monkeypatch.setattr(DipmarkProcessor, "validate_params", classmethod(lambda *_: None))
+        activate_key(config, "other")
+        retire_key(config, "main")
+        (reply,) = generate(llm, [SamplingParams(seed=0, max_tokens=150, ignore_eos=True)])
+    result = Detector.from_config(config).detect(reply)
+    assert (result.verdict, result.key_id) == ("watermarked", "other")
 
 
 def test_a_thinking_budget_wins_and_the_answer_is_marked(model):

@@ -1,15 +1,20 @@
 """What becomes of a request, under each policy."""
 
 import json
+import math
 from copy import copy
 
+import msgspec
 import pytest
+import torch
 
-from dipmark_vllm.keys.config import Floor
+from dipmark_vllm.keys.config import Floor, KeyConfig, Tenant
+from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.plugin import policy
 from dipmark_vllm.plugin.decision import STAMP, Decision, Outcome, Refusal, stamp, stamped
 from dipmark_vllm.plugin.limits import check_sampler_limits
-from tests.engine.rig import SamplingParams, keyring, sampler_rig
+from tests.draw.rig import DEVICE
+from tests.engine.rig import KEYS, SamplingParams, keyring, sampler_rig
 
 POLICIES = ["default-on", "default-off", "always", "required"]
 NAMED = {"extra_args": {"dipmark_key": "other"}}
@@ -97,6 +102,57 @@ def test_what_would_stop_vllms_sampler_is_refused(settings):
         check_sampler_limits(too_large)
     with pytest.raises(ValueError, match="Too many"):  # the control
         sampler_rig("vllm", [too_large], [[1]], 2000)
+
+
+EXTREMES = [-(2**63) - 1, -(2**63), -2, 2**30, 2**31 - 1, 2**31, 2**63 - 1, 2**63, 2**64 - 1, 2**64]
+EXTREMES += [1e-300, 1e-40, 1e39, 1e300, math.inf, -math.inf, math.nan]
+# vLLM checks these against the model, or they never leave the API process.
+CHECKED_BY_VLLM = {"logprobs", "prompt_logprobs", "routed_experts_prompt_start"}
+UNUSED_IN_THE_WORKER = {"stream_interval", "output_text_buffer_length"}
+
+
+def extreme_settings():
+    for field in msgspec.structs.fields(SamplingParams):
+        is_a_number = field.type in (int, float, int | None) and not field.name.startswith("_")
+        if is_a_number and field.name not in CHECKED_BY_VLLM | UNUSED_IN_THE_WORKER:
+            values = [value for value in EXTREMES if isinstance(value, float) == (field.type is float)]
+            yield from ({"max_tokens": None, field.name: value} for value in values)
+    yield from ({"logit_bias": {3: value}} for value in EXTREMES)
+
+
+def passes_validation(settings):
+    try:
+        check_sampler_limits(SamplingParams(**settings))
+    except Exception:
+        return False
+    return True
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:overflow encountered in cast")
+def test_no_number_that_passes_validation_stops_the_sampler():
+    passed = [SamplingParams(**settings) for settings in extreme_settings() if passes_validation(settings)]
+    msgspec.msgpack.encode(passed)  # as on the way to the engine
+    rig = sampler_rig("vllm", passed, [[1]] * len(passed), 50)
+    tokens = rig.sample(torch.zeros(len(passed), 50, device=DEVICE))
+    assert len(passed) > 10 and ((tokens >= 0) & (tokens < 50)).all()
+    with pytest.raises(OverflowError):  # the control
+        sampler_rig("vllm", [SamplingParams(seed=2**64 - 1)], [[1]], 50)
+
+
+def test_the_seeds_of_further_replies_are_bounded_too():
+    assert passes_validation({"seed": 2**63 - 1}) and not passes_validation({"seed": 2**63 - 1, "n": 2})
+
+
+def test_a_request_that_skipped_validation_never_gets_a_tenants_key():
+    keys = {"main": KEYS["main"].model_copy(update={"tenant": "acme"}), "other": KEYS["other"]}
+
+    def key_for(active, **settings):
+        config = KeyConfig(format=1, active=active, keys=keys, tenants={"acme": Tenant()}, policy="required")
+        return policy.decide_unchecked(SamplingParams(**settings), Keyring.select(config)).key_id
+
+    assert key_for(["main", "other"], extra_args={"dipmark_key": "main"}, watermarking=False) == "other"
+    assert key_for(["main"]) is None
 
 
 def test_stop_tokens_leave_room_for_the_models_own():

@@ -42,6 +42,7 @@ SCARCE = [
     "--num-gpu-blocks-override=9",
     "--no-enable-prefix-caching",
 ]
+FLOOR = {"temperature": 0.2}
 _swaps = count()
 
 
@@ -55,26 +56,30 @@ def mount(config, text):
 
 @pytest.fixture(scope="module")
 def live(tiny):
-    """The server, and the config as it started."""
+    """The server, and a config to which tests may only add: it would take any loss for a cut file."""
     model, config = tiny[0], tiny[1]()
     original = config.read_text()
     mount(config, original)
     config.unlink()
     config.symlink_to(f"..data/{config.name}")
-    with serving(config, model, *SCARCE, VLLM_API_KEY=OPERATOR) as server:
-        yield server, original
+    environment = {"VLLM_API_KEY": OPERATOR, "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    with serving(config, model, *SCARCE, "--enable-scale-out", **environment) as server:
+        yield server, tomlkit.parse(original).unwrap()
 
 
 @pytest.fixture
 def configure(live):
-    """Mounts the first config with these changes, and returns the server once it has followed."""
-    server, original = live
+    """Mounts the config with these changes, and returns the server once it has followed.
 
-    def configure(key_changes=(), **settings):
-        document = {**tomlkit.parse(original).unwrap(), **settings}
-        for key_id, fields in dict(key_changes).items():
-            document["keys"].setdefault(key_id, {}).update(fields)
-        if (text := tomlkit.dumps(document)) != server.config.read_text():
+    Changes to keys and tenants last. Other settings hold for one call.
+    """
+    server, lasting = live
+
+    def configure(keys=(), tenants=(), **settings):
+        for section, changes in (("keys", keys), ("tenants", tenants)):
+            for name, fields in dict(changes).items():
+                lasting.setdefault(section, {}).setdefault(name, {}).update(fields)
+        if (text := tomlkit.dumps({"floor": FLOOR, **lasting, **settings})) != server.config.read_text():
             reloads = server.log.read_text().count("reloaded the key config")
             mount(server.config, text)
             wait_for(lambda: server.log.read_text().count("reloaded the key config") > reloads)
@@ -85,7 +90,8 @@ def configure(live):
 
 
 def post(server, path="/v1/completions", api_key=OPERATOR, headers=(), **fields):
-    body = {"model": server.model, "ignore_eos": True, **(ROUTES | UNSTREAMED_ROUTES)[path], **fields}
+    body = {"model": server.model, "ignore_eos": True, "seed": 0}
+    body |= (ROUTES | UNSTREAMED_ROUTES)[path] | fields
     headers = {"Authorization": f"Bearer {api_key}", **dict(headers)}
     return httpx.post(server.url + path, json=body, headers=headers, timeout=300)
 
@@ -193,22 +199,103 @@ def test_each_tenant_has_its_key_and_its_policy(configure):
     assert all(line.startswith("dipmark_requests_") for line in labelled)
 
 
-def test_preempted_requests_finish_under_a_key_that_was_retired_meanwhile(configure):
+def tenant(name, **fields):
+    return {name: {"api_key_sha256": [digest_of(f"{name}-key")], **fields}}
+
+
+def ask(server, method, path, api_key, **body):
+    headers = {"Authorization": f"Bearer {api_key}"}
+    return httpx.request(method, server.url + path, json=body or None, headers=headers, timeout=300)
+
+
+def test_a_revoked_tenant_is_refused_through_the_gateway_too(configure):
+    server = configure(tenants=tenant("cork"), trusted_tenant_header="X-Tenant")
+    ways = [{"api_key": "cork-key"}, {"headers": {"X-Tenant": "cork"}}]
+    assert [post(server, **way).status_code for way in ways] == [200, 200]
+    configure(tenants={"cork": {"revoked": True}}, trusted_tenant_header="X-Tenant")
+    for way in ways:
+        refused = post(server, **way)
+        assert receipt(refused) == (401, "refused", None) and "revoked" in refused.text
+
+
+def test_a_config_that_has_lost_its_tenants_or_its_gateway_opens_nothing(configure):
+    server = configure(tenants=tenant("dale", policy="required"), trusted_tenant_header="X-Tenant")
+    opting_out = {"headers": {"X-Tenant": "dale"}, "watermarking": False}
+    assert post(server, **opting_out).status_code == 400
+
+    mount(server.config, server.config.read_text().partition("[tenants.")[0])
+    wait_for(lambda: server.metric("dipmark_config_broken") == 1)
+    assert post(server, **opting_out).status_code == 401
+    assert post(server, api_key="dale-key").status_code == 401
+
+    configure()
+    assert post(server, **opting_out).status_code == 401
+    assert post(server, api_key="dale-key").status_code == 200
+
+
+def test_a_revocation_does_not_wait_for_a_key_that_cannot_be_used(configure):
+    server = configure(tenants=tenant("elm"))
+    document = tomlkit.parse(server.config.read_text()).unwrap()
+    document["tenants"]["elm"]["revoked"] = True
+    document["keys"]["unusable"] = {"secret": "8" * 32, "tokenizer": "model/config.json"}
+    mount(server.config, tomlkit.dumps(document))
+    wait_for(lambda: post(server, api_key="elm-key").status_code == 401)
+    wait_for(lambda: server.metric("dipmark_config_broken") == 1)
+    assert receipt(post(server)) == (200, "marked", "main")
+    configure({"unusable": {"secret": "8" * 32, "tokenizer": "model"}}, {"elm": {"revoked": True}})
+
+
+def test_a_tenants_key_opens_only_the_clients_routes(configure):
+    server = configure(tenants=tenant("fern"))
+    assert ask(server, "GET", "/v1/models", "fern-key").status_code == 200
+    assert ask(server, "GET", "/v1/watermark", "fern-key").json()["tenant"] == "fern"
+    aborting = {"request_ids": ["another's"]}
+    for path in ("/inference/v1/abort_requests", "/v1/unload_lora_adapter", "/a/route/of/a/newer/vllm"):
+        assert ask(server, "POST", path, "fern-key", **aborting).status_code == 403
+        assert ask(server, "POST", path, "a stranger's", **aborting).status_code == 401
+    assert ask(server, "POST", "/inference/v1/abort_requests", OPERATOR, **aborting).status_code == 200
+
+
+def test_a_stored_reply_is_its_tenants_alone(configure):
+    server = configure(tenants=tenant("gale") | tenant("holt"))
+    stored = post(server, "/v1/responses", "gale-key", background=True).json()["id"]
+    path = f"/v1/responses/{stored}"
+    wait_for(lambda: ask(server, "GET", path, "gale-key").json()["status"] not in ("queued", "in_progress"))
+    own = ask(server, "GET", path, "gale-key").json()
+
+    assert ask(server, "GET", path, "holt-key").status_code == 404
+    assert ask(server, "POST", f"{path}/cancel", "holt-key").status_code == 404
+    assert post(server, "/v1/responses", "holt-key", previous_response_id=stored).status_code == 404
+    assert post(server, "/v1/responses", "holt-key", request_id=stored, input="w9").status_code == 200
+    assert ask(server, "GET", path, "gale-key").json() == own
+    assert post(server, "/v1/responses", "gale-key", previous_response_id=stored).status_code == 200
+
+
+@pytest.mark.parametrize("settings", [{"seed": 2**64 - 1}, {"max_tokens": 2**31 - 1}])
+def test_raw_sampling_parameters_cannot_stop_the_engine(configure, settings):
     server = configure()
+    request = {"token_ids": [5, 6], "sampling_params": {"max_tokens": LENGTH, **settings}}
+    refused = ask(server, "POST", "/inference/v1/generate", OPERATOR, **request)
+    assert receipt(refused) == (400, "refused", None) and min(settings) in refused.text
+    assert post(server).status_code == 200
+
+
+def test_preempted_requests_finish_under_a_key_that_was_retired_meanwhile(configure):
+    old_key, new_key = ({"secret": digit * 32, "tokenizer": "model"} for digit in "67")
+    server = configure({"leaving": old_key}, active="leaving")
     running = {"model": server.model, "prompt": "w5", "max_tokens": 120, "extra_body": {"ignore_eos": True}}
-    streams = [server.client.completions.create(**running, stream=True) for _ in range(10)]
-    new_key = {"secret": "7" * 32, "tokenizer": "model"}
-    configure({"main": {"retired": True}, "new": new_key}, active="new")
+    streams = [server.client.completions.create(**running, stream=True, seed=seed) for seed in range(10)]
+    configure({"leaving": {"retired": True}, "new": new_key}, active="new")
     assert server.metric("vllm:num_requests_running") > 0
     preempted = server.metric("vllm:num_preemptions_total")
-    assert "retired" in post(server, vllm_xargs={"dipmark_key": "main"}).json()["error"]["message"]
+    assert "retired" in post(server, vllm_xargs={"dipmark_key": "leaving"}).json()["error"]["message"]
 
     with ThreadPoolExecutor(len(streams)) as pool:
         texts = list(pool.map(lambda stream: "".join(chunk.choices[0].text for chunk in stream), streams))
     assert server.metric("vllm:num_preemptions_total") > preempted
-    assert {stream.response.headers["X-Dipmark-Key"] for stream in streams} == {"main"}
+    assert {stream.response.headers["X-Dipmark-Key"] for stream in streams} == {"leaving"}
     endings = Detector.from_config(server.config).detect_many(" ".join(text.split()[-30:]) for text in texts)
-    assert {(each.verdict, each.key_id) for each in endings} == {("watermarked", "main")}
+    assert {(each.verdict, each.key_id) for each in endings} == {("watermarked", "leaving")}
     assert key_found(server, post(server)) == "new"
 
 

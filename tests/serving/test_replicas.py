@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from dipmark_vllm import Detector
+from dipmark_vllm import Detector, DipmarkError
 from dipmark_vllm.keys.edits import add_keys, retire_key
 from dipmark_vllm.launch.device import CPU_ENVIRONMENT, CPU_SETTINGS
 from dipmark_vllm.launch.local_server import free_port, running
@@ -84,6 +84,13 @@ def test_a_front_end_never_serves_through_a_node_that_lacks_the_keys(tiny, tmp_p
     with running(front_end, tmp_path / "front.log") as process, running(node, tmp_path / "node.log"):
         assert process.wait(600) != 0
     assert "An engine does not hold key main" in (tmp_path / "front.log").read_text()
+
+
+def test_a_trusted_header_without_an_api_key_stops_the_server(tiny):
+    model, config = tiny[0], tiny[1]()
+    config.write_text(f'trusted_tenant_header = "X-Tenant"\n{config.read_text()}')
+    with pytest.raises(DipmarkError, match="--api-key that only the gateway holds"), serving(config, model):
+        pass
 
 
 def test_run_batch_follows_the_toggle_under_default_off(tiny, tmp_path):

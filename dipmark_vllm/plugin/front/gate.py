@@ -14,14 +14,12 @@ from vllm.sampling_params import RequestOutputKind
 
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.plugin import policy
-from dipmark_vllm.plugin.decision import Decision, Outcome, Refusal, stamp, stamped
+from dipmark_vllm.plugin.decision import UNKNOWN_SENDER, Decision, Outcome, Refusal, stamp, stamped
 from dipmark_vllm.plugin.front.calls import Call, current_call
 from dipmark_vllm.plugin.front.recorder import Entry, Recorder
 from dipmark_vllm.plugin.limits import check_sampler_limits
 
 Outputs = AsyncGenerator[RequestOutput, None]
-
-UNKNOWN_SENDER = Refusal("unknown_tenant", "The API key is missing or wrong, or the tenant is unknown.", 401)
 
 
 class Gate:

@@ -1,14 +1,15 @@
 """The front end's keyring, which follows the config, and uses no key before every engine holds it."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.keys.config import CONFIG_VARIABLE, config_path
+from dipmark_vllm.keys.config import CONFIG_VARIABLE, KeyConfig, config_path
 from dipmark_vllm.keys.keyring import Keyring
-from dipmark_vllm.keys.watch import POLL_SECONDS, Watched
+from dipmark_vllm.keys.watch import POLL_SECONDS
 from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.engine_keys import PROOF_METHOD, served_tokenizer
+from dipmark_vllm.plugin.engine_keys import PROOF_METHOD, ModelKeys, served_tokenizer
 from dipmark_vllm.plugin.front import metrics
 from dipmark_vllm.plugin.startup import logger
 
@@ -16,13 +17,17 @@ _SAME_CONFIG = f"Start every node with `dipmark serve`, or with {CONFIG_VARIABLE
 
 
 class LiveKeys:
-    def __init__(self, engine_client: Any) -> None:
+    """`problem_with` says why a config, though valid, does not suit this server."""
+
+    def __init__(self, engine_client: Any, problem_with: Callable[[KeyConfig], str | None]) -> None:
         self._engine_client = engine_client
-        tokenizer = served_tokenizer(engine_client.vllm_config)
-        self._wanted = Watched(config_path(), tokenizer.keyring)
-        self._wanted.current.require_active(tokenizer.name)
+        self._problem_with = problem_with
+        self._wanted = ModelKeys(config_path(), served_tokenizer(engine_client.vllm_config))
         self._held: set[str] = set()  # by every engine
-        self.keyring: Keyring = self._wanted.current
+        self.keyring: Keyring = self._wanted.keyring
+        self._reported: tuple[KeyConfig, str | None] = self.keyring.config, None
+        if problem := problem_with(self.keyring.config):
+            raise DipmarkError(problem)
 
     async def require_proof(self) -> None:
         try:
@@ -38,41 +43,50 @@ class LiveKeys:
             )
 
     async def follow(self) -> None:
-        proof: asyncio.Task[None] | None = None
+        taking_up: asyncio.Task[None] | None = None
         while True:
             await asyncio.sleep(POLL_SECONDS)
             if await asyncio.to_thread(self._wanted.refresh):
-                self._report_change()
+                self._apply()
+            # In a task of its own, so that no tokenizer and no stuck engine can hold up a revocation.
+            if taking_up is None or taking_up.done():
+                taking_up = asyncio.create_task(self._take_up_new_keys())
+
+    async def _take_up_new_keys(self) -> None:
+        if not self._wanted.is_fitted:
+            await asyncio.to_thread(self._wanted.fit)
             self._apply()
-            # In a task of its own, so that a stuck engine cannot hold up a retirement.
-            if self._lacking() and (proof is None or proof.done()):
-                proof = asyncio.create_task(self._try_proof())
-
-    def _report_change(self) -> None:
-        metrics.CONFIG_BROKEN.set(self._wanted.problem is not None)
-        if self._wanted.problem:
-            logger.error("DiPmark keeps the last good key config. %s", self._wanted.problem)
-        else:
-            logger.info(
-                "DiPmark reloaded the key config. Active: %s.",
-                ", ".join(self._wanted.current.active.values()),
-            )
-
-    async def _try_proof(self) -> None:
-        try:
-            await self._ask_engines()
-        except Exception as error:
-            logger.warning("DiPmark could not ask the engines for their keys: %s", error)
-        self._apply()
+        self._report()
+        if self._lacking():
+            try:
+                await self._ask_engines()
+            except Exception as error:
+                logger.warning("DiPmark could not ask the engines for their keys: %s", error)
+            self._apply()
 
     async def _ask_engines(self) -> None:
         answers = await vllm_internals.ask_every_worker(self._engine_client, PROOF_METHOD)
         self._held = set.intersection(*map(set, answers))
 
     def _apply(self) -> None:
-        self.keyring = self._wanted.current.limited_to(self._held, self.keyring)
+        self.keyring = self._wanted.keyring.limited_to(self._held, self.keyring)
         metrics.KEYS_PENDING.set(len(self._lacking()))
+        metrics.CONFIG_BROKEN.set(self._problem() is not None)
+
+    def _report(self) -> None:
+        config, problem = self.keyring.config, self._problem()
+        if config is self._reported[0] and problem == self._reported[1]:
+            return
+        self._reported = config, problem
+        if problem:
+            logger.error("DiPmark cannot use all of the key config. %s", problem)
+        else:
+            active = ", ".join(self._wanted.keyring.active.values())
+            logger.info("DiPmark reloaded the key config. Active: %.200s.", active)
+
+    def _problem(self) -> str | None:
+        return self._wanted.problem or self._problem_with(self.keyring.config)
 
     def _lacking(self) -> list[str]:
-        keys = self._wanted.current.keys
+        keys = self._wanted.keyring.keys
         return [key_id for key_id, key in keys.items() if key.draw_fingerprint not in self._held]

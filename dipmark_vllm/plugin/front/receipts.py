@@ -14,25 +14,15 @@ from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dipmark_vllm.keys.keyring import Keyring
+from dipmark_vllm.plugin import vllm_internals
 from dipmark_vllm.plugin.decision import Outcome, Refusal
+from dipmark_vllm.plugin.front.access import Access
 from dipmark_vllm.plugin.front.calls import Call, current_call
-from dipmark_vllm.plugin.front.gate import UNKNOWN_SENDER
-from dipmark_vllm.plugin.front.tenants import Tenants
 
-# vLLM's own API key guards the first four. The gate also stops a stranger on any route that is not here.
-_GUARDED = ("/v1", "/v2", "/inference", "/cohere", "/invocations", "/generative_scoring")
-_GENERATING = (
-    "/completions",
-    "/completions/batch",
-    "/responses",
-    "/messages",
-    "/generate",
-    "/chat",
-    "/invocations",
-)
+_CLOSE_SOCKET = {"type": "websocket.close", "code": 1008}
 _RECEIPT_HEADERS = "X-Dipmark-Outcome, X-Dipmark-Reason, X-Dipmark-Key, X-Dipmark-Raised"
 _BACKGROUND_SECONDS = 10  # that a background response waits for its request to be looked at
-_ERROR_TYPES = {400: "invalid_request_error", 401: "authentication_error"}
+_ERROR_TYPES = {400: "invalid_request_error", 401: "authentication_error", 403: "permission_error"}
 
 
 class Receipts:
@@ -47,24 +37,24 @@ class Receipts:
         self._keyring = keyring
         self._record_refusal = record_refusal
         self._operator_keys = operator_keys
-        self._tenants = Tenants(keyring().config, operator_keys)
+        self._access = Access(operator_keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope.get("method") == "OPTIONS":
             return await self._app(scope, receive, send)
         call = Call(self._keyring(), get_route_path(scope))
-        if call.keyring.config.tenants:
-            self._identify(call, scope)
+        refusal = self._admit(call, scope) if call.keyring.config.tenants else None
         current_call.set(call)  # each request has its own task, and so its own context
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            is_let_in = refusal is None
+            return await (self._app(scope, receive, send) if is_let_in else send(_CLOSE_SOCKET))
 
-        generates = scope["method"] == "POST" and call.path.endswith(_GENERATING)
+        generates = scope["method"] == "POST" and vllm_internals.is_generating_route(call.path)
         response = _Response(call, send, generates)
-        if not call.is_known and call.path.startswith(_GUARDED):
-            call.refuse(UNKNOWN_SENDER)
+        if refusal is not None:
+            call.refuse(refusal)
             if generates:
-                self._record_refusal(call, UNKNOWN_SENDER)
+                self._record_refusal(call, refusal)
             return await response.release()
 
         async def keep_body() -> Message:
@@ -83,12 +73,14 @@ class Receipts:
         finally:
             response.stop_waiting()
 
-    def _identify(self, call: Call, scope: Scope) -> None:
-        if self._tenants.config is not call.keyring.config:
-            self._tenants = Tenants(call.keyring.config, self._operator_keys)
-        call.is_known, call.tenant = self._tenants.identify(Headers(scope=scope))
-        if call.is_known and self._operator_keys:  # vLLM's own check comes next, and knows only its own keys
+    def _admit(self, call: Call, scope: Scope) -> Refusal | None:
+        sender = self._access.identify(Headers(scope=scope), call.keyring.config)
+        call.tenant, call.is_known = sender.tenant, sender.refusal is None
+        refusal = sender.refusal_at(call.path)
+        # vLLM's own check comes next, and knows only its own keys.
+        if call.is_known and refusal is None and self._operator_keys:
             MutableHeaders(scope=scope)["Authorization"] = f"Bearer {self._operator_keys[0]}"
+        return refusal
 
 
 class _Response:
