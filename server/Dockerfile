@@ -1,4 +1,4 @@
-# From the repository's root:  docker build -f server/Dockerfile -t dipmark-vllm:0.1.0 .
+# From the repository's root:  docker build -f server/Dockerfile -t dipmark-vllm:0.3.0 .
 ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 
 # Serving needs no saved tokenizer, but `dipmark check` does, and one is too large for a Kubernetes Secret.

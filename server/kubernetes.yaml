@@ -29,7 +29,7 @@ spec:
       enableServiceLinks: false  # a Service named vllm would set VLLM_PORT
       containers:
         - name: server
-          image: registry.example.com/dipmark-vllm:0.1.0
+          image: registry.example.com/dipmark-vllm:0.3.0
           args: [--vllm-config, /etc/vllm/one-gpu.yaml, --host, 0.0.0.0, --shutdown-timeout, "100"]
           env:
             - name: VLLM_API_KEY
@@ -90,7 +90,7 @@ spec:
           restartPolicy: Never
           initContainers:  # the Secret's mount hides the image's tokenizers, so they are copied out
             - name: tokenizers
-              image: registry.example.com/dipmark-vllm:0.1.0
+              image: registry.example.com/dipmark-vllm:0.3.0
               command: [cp, -R, /etc/dipmark/tokenizers/., /tokenizers]
               securityContext:
                 allowPrivilegeEscalation: false
@@ -98,7 +98,7 @@ spec:
                 - {name: tokenizers, mountPath: /tokenizers}
           containers:
             - name: check
-              image: registry.example.com/dipmark-vllm:0.1.0
+              image: registry.example.com/dipmark-vllm:0.3.0
               command: [dipmark, check, "http://dipmark:8000"]
               env:
                 - name: VLLM_API_KEY

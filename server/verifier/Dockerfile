@@ -1,6 +1,6 @@
 # The verifier, without torch. From the repository's root:
 #
-#   docker build -f server/verifier/Dockerfile --build-context tokenizers=PATH/tokenizers -t dipmark-verifier:0.1.0 .
+#   docker build -f server/verifier/Dockerfile --build-context tokenizers=PATH/tokenizers -t dipmark-verifier:0.3.0 .
 #
 # The key config's saved tokenizers are built in, because one is too large for a Kubernetes Secret.
 FROM scratch AS tokenizers

@@ -27,14 +27,14 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 65534}
       initContainers:  # the Secret's mount hides the image's tokenizers, so they are copied out
         - name: tokenizers
-          image: registry.example.com/dipmark-verifier:0.1.0
+          image: registry.example.com/dipmark-verifier:0.3.0
           command: [cp, -R, /etc/dipmark/tokenizers/., /tokenizers]
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true}
           volumeMounts:
             - {name: tokenizers, mountPath: /tokenizers}
       containers:
         - name: verifier
-          image: registry.example.com/dipmark-verifier:0.1.0
+          image: registry.example.com/dipmark-verifier:0.3.0
           args: [--host, 0.0.0.0, --signing-key, /etc/dipmark-signing/signing-key]
           ports:
             - {name: http, containerPort: 8100}

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import kubernetes_validate
@@ -116,3 +117,12 @@ def test_the_client_example_gets_one_marked_reply(server):
     replies = {reply["id"]: reply["text"] for reply in map(json.loads, lines)}
     detector = Detector.from_config(server.config, passage_search=False)
     assert detector.detect(replies["marked"]).p_value < 1e-3 < detector.detect(replies["unmarked"]).p_value
+
+
+def test_the_changelog_and_every_image_tag_have_the_packages_version():
+    root = Path(__file__).parents[2]
+    version = tomllib.loads((root / "pyproject.toml").read_text())["project"]["version"]
+    assert re.search(r"^## (.*)", (root / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version
+    files = [file for folder in ("server", "docs") for file in (root / folder).rglob("*") if file.is_file()]
+    text = b"".join(file.read_bytes() for file in files)
+    assert set(re.findall(rb"dipmark-(?:vllm|verifier):([\d.]+)", text)) == {version.encode()}
