@@ -24,7 +24,7 @@ from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.launch.device import CPU_MODEL
 from dipmark_vllm.launch.local_server import free_port, running, wait_until_healthy
 from dipmark_vllm.launch.plan import plan_launch
-from dipmark_vllm.plugin.decision import Decision, Outcome
+from dipmark_vllm.plugin.deciding.decision import Decision, Outcome
 from dipmark_vllm.plugin.variables import AUDIT_LOG_VARIABLE
 from tests.server import on_the_cpu
 

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from dipmark_vllm.detect.calibration import Calibration
 from dipmark_vllm.detect.comparisons import DetectorKey
-from dipmark_vllm.keys.tokenizers import load_tokenizer
+from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 from dipmark_vllm.models import open_model
 from dipmark_vllm.scheme import Watermark
 from tests.texts import CORPORA, corpus

@@ -27,12 +27,12 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from dipmark_vllm.keys.config import Key, KeyConfig
 from dipmark_vllm.keys.keyring import Keyring
-from dipmark_vllm.plugin import policy
-from dipmark_vllm.plugin.decision import stamp
+from dipmark_vllm.plugin.deciding import policy
+from dipmark_vllm.plugin.deciding.decision import stamp
+from dipmark_vllm.plugin.engine.marker import Marker
+from dipmark_vllm.plugin.engine.sampler import MarkingSampler
+from dipmark_vllm.plugin.engine.sampler_rig import SamplerRig
 from dipmark_vllm.plugin.engine_keys import HeldKeys
-from dipmark_vllm.plugin.marker import Marker
-from dipmark_vllm.plugin.sampler import MarkingSampler
-from dipmark_vllm.plugin.sampler_rig import SamplerRig
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # a test builds the rigs on a CPU
 ENGINE_CONFIG = SimpleNamespace(speculative_config=None, reasoning_config=None)

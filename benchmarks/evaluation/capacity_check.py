@@ -11,7 +11,7 @@ from benchmarks.evaluation.studies import SMALL
 from benchmarks.evaluation.tables import TITLES, Results, Rows
 from dipmark_vllm.detect.comparisons import DetectorKey
 from dipmark_vllm.detect.detector import Detector
-from dipmark_vllm.keys.tokenizers import load_tokenizer
+from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 from dipmark_vllm.measure.capacity.estimates import estimate
 from dipmark_vllm.measure.capacity.observation import Observation, Observer
 

@@ -16,7 +16,7 @@ from dipmark_vllm.detect.comparisons import COUNT_SHARE, DetectorKey
 from dipmark_vllm.detect.evidence import Evidence, count_evidence
 from dipmark_vllm.detect.model_score import ModelScore, weighted_candidates
 from dipmark_vllm.detect.windows import LONG_TEXT, WHOLE_TEXT_SHARE
-from dipmark_vllm.keys.tokenizers import load_tokenizer
+from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 from dipmark_vllm.models import LanguageModel, Predictions
 from dipmark_vllm.scheme import scored_positions
 

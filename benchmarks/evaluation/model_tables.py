@@ -17,7 +17,7 @@ from benchmarks.evaluation.studies import FLOOR_SETTINGS, LARGE, SMALL, USUAL, c
 from benchmarks.evaluation.tables import Results, Rows
 from dipmark_vllm.detect import Detector
 from dipmark_vllm.detect.comparisons import DetectorKey
-from dipmark_vllm.keys.tokenizers import load_tokenizer
+from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 from tests.texts import corpus
 
 EDITS = {

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 from dipmark_vllm.errors import ConfigError, TokenizerError
 from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.keys.keyring import Keyring
-from dipmark_vllm.keys.tokenizers import key_tokenizers
+from dipmark_vllm.keys.tokenizers.loading import key_tokenizers
 
 
 def marking_key(

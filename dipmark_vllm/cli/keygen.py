@@ -53,7 +53,7 @@ def keygen(
 ) -> None:
     """Make a key config, and save the model's tokenizer beside it."""
     from dipmark_vllm.keys.edits import NewKey, create_config
-    from dipmark_vllm.keys.tokenizers import Source
+    from dipmark_vllm.keys.tokenizers.loading import Source
 
     path = config_path(config or os.environ.get(CONFIG_VARIABLE) or DEFAULT_CONFIG)
     source = Source(tokenizer, Path(), revision, trust_remote_code)

@@ -84,7 +84,7 @@ def new_key(
     trust_remote_code: TrustOption = False,
 ) -> None:
     from dipmark_vllm.keys.edits import NewKey, add_keys
-    from dipmark_vllm.keys.tokenizers import Source
+    from dipmark_vllm.keys.tokenizers.loading import Source
 
     if revision and tokenizer is None:
         raise DipmarkError("--revision goes with --tokenizer.")
@@ -133,7 +133,7 @@ def repair(
 ) -> None:
     """Replace a wrongly converted tokenizer in the keys of a model. Their secrets stay."""
     from dipmark_vllm.keys.edits import repair_keys
-    from dipmark_vllm.keys.tokenizers import Source
+    from dipmark_vllm.keys.tokenizers.loading import Source
 
     repaired = repair_keys(config_path(config), Source(tokenizer, Path(), revision, trust_remote_code))
     print(f"These keys have a fresh copy of the tokenizer: {', '.join(repaired)}.")

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 from dipmark_vllm.detect.comparisons import DetectorKey
 from dipmark_vllm.errors import ConfigError, TokenizerError
 from dipmark_vllm.keys.config import KeyConfig
-from dipmark_vllm.keys.fingerprint import differences
-from dipmark_vllm.keys.tokenizers import key_tokenizers
+from dipmark_vllm.keys.tokenizers.fingerprint import differences
+from dipmark_vllm.keys.tokenizers.loading import key_tokenizers
 from dipmark_vllm.models import LanguageModel, open_model
 
 ModelChoice = str | os.PathLike[str] | LanguageModel | Literal[False] | None

@@ -14,10 +14,10 @@ from tokenizers import Tokenizer
 
 from dipmark_vllm.errors import ConfigError, TokenizerError
 from dipmark_vllm.keys.config import NAME_PATTERN, Key, KeyConfig, Policy, resolve
-from dipmark_vllm.keys.draft import Draft, drafting, editing
-from dipmark_vllm.keys.saved_tokenizer import SavedTokenizer
+from dipmark_vllm.keys.editing import Draft, drafting, editing
 from dipmark_vllm.keys.storage import locked, share_like, store
-from dipmark_vllm.keys.tokenizers import Source, fingerprinter, key_tokenizer
+from dipmark_vllm.keys.tokenizers.loading import Source, fingerprinter, key_tokenizer
+from dipmark_vllm.keys.tokenizers.saved import SavedTokenizer
 from dipmark_vllm.scheme.watermark import SchemeName, Watermark
 
 _HEADER = """\

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from dipmark_vllm.errors import ConfigError
 from dipmark_vllm.keys.access import digest_of, new_api_key
 from dipmark_vllm.keys.config import Policy
-from dipmark_vllm.keys.draft import Draft, editing
+from dipmark_vllm.keys.editing import Draft, editing
 from dipmark_vllm.keys.edits import NewKey, add_keys_to, check_name
 
 Section = Literal["tenants", "analysts"]

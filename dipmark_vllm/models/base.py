@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.keys.fingerprint import SAMPLES
+from dipmark_vllm.keys.tokenizers.fingerprint import SAMPLES
 
 RIVALS = 5  # the likeliest tokens that a model is asked for at each position
 

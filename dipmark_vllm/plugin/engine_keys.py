@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.keys.config import CONFIG_VARIABLE, KeyConfig, config_path
 from dipmark_vllm.keys.keyring import Keyring
-from dipmark_vllm.keys.served import ServedTokenizer
-from dipmark_vllm.keys.tokenizers import Source
+from dipmark_vllm.keys.tokenizers.loading import Source
+from dipmark_vllm.keys.tokenizers.served import ServedTokenizer
 from dipmark_vllm.keys.watch import ConfigWatch
 from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.decision import Decision
+from dipmark_vllm.plugin.deciding.decision import Decision
 from dipmark_vllm.scheme import Watermark
 
 if TYPE_CHECKING:

@@ -52,8 +52,8 @@ def _inert_processor() -> type:
 def _load() -> type:
     missing = missing_interface()
     if not missing:
+        from dipmark_vllm.plugin.engine.startup import prepare_process
         from dipmark_vllm.plugin.processor import EntryPointProcessor
-        from dipmark_vllm.plugin.startup import prepare_process
 
         prepare_process()
         return EntryPointProcessor

@@ -6,11 +6,12 @@ from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcessor, LogitsProcRequestState
 
 from dipmark_vllm.keys.config import CONFIG_VARIABLE
-from dipmark_vllm.plugin import policy, vllm_internals
-from dipmark_vllm.plugin.decision import STAMP, Refusal, stamp, stamped
+from dipmark_vllm.plugin import vllm_internals
+from dipmark_vllm.plugin.deciding import policy
+from dipmark_vllm.plugin.deciding.decision import STAMP, Refusal, stamp, stamped
+from dipmark_vllm.plugin.deciding.limits import check_sampler_limits
+from dipmark_vllm.plugin.engine.startup import is_listed_last, start_marker
 from dipmark_vllm.plugin.engine_keys import first_keyring, is_configured, lacking
-from dipmark_vllm.plugin.limits import check_sampler_limits
-from dipmark_vllm.plugin.startup import is_listed_last, start_marker
 
 
 class DipmarkProcessor(LogitsProcessor):

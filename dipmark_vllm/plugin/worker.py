@@ -4,11 +4,11 @@ import os
 from typing import Any
 
 from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.drafts import KeyedDrafts, obstacle_to_keying
-from dipmark_vllm.plugin.marker import Marker
-from dipmark_vllm.plugin.sampler import MarkingSampler
-from dipmark_vllm.plugin.self_test import self_test
-from dipmark_vllm.plugin.startup import logger, warn_of_slow_drafts
+from dipmark_vllm.plugin.engine.drafts import KeyedDrafts, obstacle_to_keying
+from dipmark_vllm.plugin.engine.marker import Marker
+from dipmark_vllm.plugin.engine.sampler import MarkingSampler
+from dipmark_vllm.plugin.engine.self_test import self_test
+from dipmark_vllm.plugin.engine.startup import logger, warn_of_slow_drafts
 from dipmark_vllm.plugin.variables import KEYED_DRAFTS_VARIABLE
 from dipmark_vllm.plugin.vllm_internals import Worker as VllmWorker
 

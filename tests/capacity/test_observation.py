@@ -3,7 +3,7 @@ import pytest
 from scipy.special import entr
 
 from dipmark_vllm import Detector, DipmarkError
-from dipmark_vllm.keys.tokenizers import load_tokenizer
+from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 from dipmark_vllm.measure.capacity.entropy import step_entropy
 from dipmark_vllm.measure.capacity.observation import LENGTHS, Observer, visible_span, word_ends
 from dipmark_vllm.measure.capacity.prompts import Prompt, read_prompts

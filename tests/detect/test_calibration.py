@@ -8,7 +8,7 @@ from scipy.stats import binom, binomtest
 
 from dipmark_vllm.detect.calibration import calibrate
 from dipmark_vllm.detect.positions import Positions
-from dipmark_vllm.keys.tokenizers import load_tokenizer
+from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 from tests.samples import HUMAN, simulated
 from tests.texts import CORPORA
 from tests.trials import TOKENIZERS, false_alarms

@@ -20,7 +20,7 @@ from dipmark_vllm.detect.comparisons import DetectorKey
 from dipmark_vllm.detect.positions import Positions
 from dipmark_vllm.detect.texts import MAX_LENGTH
 from dipmark_vllm.errors import TokenizerError
-from dipmark_vllm.keys.tokenizers import load_tokenizer
+from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 from dipmark_vllm.scheme import Watermark, keyed_values, scored_positions, texture_keys
 from tests.samples import FROZEN, HUMAN, MARKED, REPLIES, parsed, simulated
 from tests.support import DATA, MODEL, SECRET, write_config

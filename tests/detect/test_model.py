@@ -13,7 +13,7 @@ from dipmark_vllm import Detector, DipmarkError
 from dipmark_vllm.detect import Document, model_score
 from dipmark_vllm.detect.calibration import calibrate
 from dipmark_vllm.detect.weighted_tail import log_weighted_tail
-from dipmark_vllm.keys.tokenizers import load_tokenizer
+from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 from dipmark_vllm.models.base import RIVALS, LanguageModel, ModelError, Predictions
 from dipmark_vllm.scheme import Watermark
 from tests.samples import HUMAN, MARKED, parsed

@@ -10,8 +10,8 @@ import torch
 from dipmark_vllm.keys.config import Key, KeyConfig
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.launch.device import CPU_SETTINGS, GPU_WORKER
-from dipmark_vllm.plugin import policy
-from dipmark_vllm.plugin.decision import stamp
+from dipmark_vllm.plugin.deciding import policy
+from dipmark_vllm.plugin.deciding.decision import stamp
 from dipmark_vllm.plugin.engine_keys import HeldKeys
 from tests.draw.rig import DEVICE, ON_GPU, secret
 from tests.dummy_models import write_model
@@ -23,9 +23,9 @@ from vllm import LLM, SamplingParams
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from dipmark_vllm.plugin.marker import Marker
-from dipmark_vllm.plugin.sampler import MarkingSampler
-from dipmark_vllm.plugin.sampler_rig import SamplerRig
+from dipmark_vllm.plugin.engine.marker import Marker
+from dipmark_vllm.plugin.engine.sampler import MarkingSampler
+from dipmark_vllm.plugin.engine.sampler_rig import SamplerRig
 
 TINY = {
     "vocab_size": 1024,

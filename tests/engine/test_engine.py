@@ -9,9 +9,9 @@ import torch
 
 from dipmark_vllm import Detector, DipmarkError
 from dipmark_vllm.keys.edits import activate_key, retire_key
-from dipmark_vllm.plugin.decision import STAMP, Decision, Outcome, stamp
+from dipmark_vllm.plugin.deciding.decision import STAMP, Decision, Outcome, stamp
+from dipmark_vllm.plugin.engine.sampler import MarkingSampler
 from dipmark_vllm.plugin.processor import DipmarkProcessor
-from dipmark_vllm.plugin.sampler import MarkingSampler
 from dipmark_vllm.scheme import History, Request, Sampling
 from tests.draw.rig import ON_GPU
 from tests.engine.rig import KEYS, TINY, SamplingParams, engine, sampler_rig, tiny_model

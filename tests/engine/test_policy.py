@@ -10,9 +10,9 @@ import torch
 
 from dipmark_vllm.keys.config import Floor, KeyConfig, Tenant
 from dipmark_vllm.keys.keyring import Keyring
-from dipmark_vllm.plugin import policy
-from dipmark_vllm.plugin.decision import STAMP, Decision, Outcome, Refusal, stamp, stamped
-from dipmark_vllm.plugin.limits import check_sampler_limits
+from dipmark_vllm.plugin.deciding import policy
+from dipmark_vllm.plugin.deciding.decision import STAMP, Decision, Outcome, Refusal, stamp, stamped
+from dipmark_vllm.plugin.deciding.limits import check_sampler_limits
 from tests.draw.rig import DEVICE
 from tests.engine.rig import KEYS, SamplingParams, keyring, sampler_rig
 

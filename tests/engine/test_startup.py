@@ -8,9 +8,9 @@ from vllm.v1.worker.gpu.sample import logits_processor
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from dipmark_vllm import DipmarkError
-from dipmark_vllm.plugin import startup
+from dipmark_vllm.plugin.engine import startup
+from dipmark_vllm.plugin.engine.sampler import MarkingSampler
 from dipmark_vllm.plugin.processor import DipmarkProcessor
-from dipmark_vllm.plugin.sampler import MarkingSampler
 from tests.engine.rig import SamplingParams, engine
 from tests.engine.test_engine import assert_follows_reference
 

@@ -5,7 +5,7 @@ import pytest
 
 from dipmark_vllm.detect.comparisons import DetectorKey
 from dipmark_vllm.detect.detector import Detector
-from dipmark_vllm.keys.tokenizers import load_tokenizer
+from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 from tests.adapters.test_transformers import tiny_model
 from tests.detect.test_model import Chain, written
 from tests.support import MODEL

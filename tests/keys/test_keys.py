@@ -14,9 +14,9 @@ from dipmark_vllm import Detector
 from dipmark_vllm.errors import ConfigError, TokenizerError
 from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.keys.edits import NewKey, activate_key, add_keys, create_config, retire_key
-from dipmark_vllm.keys.fingerprint import fingerprint
 from dipmark_vllm.keys.keyring import Keyring
-from dipmark_vllm.keys.tokenizers import key_tokenizers, load_tokenizer
+from dipmark_vllm.keys.tokenizers.fingerprint import fingerprint
+from dipmark_vllm.keys.tokenizers.loading import key_tokenizers, load_tokenizer
 from tests.keys.tiny import tiny_tokenizer
 from tests.support import MODEL, SECRET, dipmark
 

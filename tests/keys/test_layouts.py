@@ -9,11 +9,11 @@ from huggingface_hub import hf_hub_download
 
 from dipmark_vllm import Detector
 from dipmark_vllm.errors import TokenizerError
-from dipmark_vllm.keys import conversion
 from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.keys.edits import create_config, repair_keys
-from dipmark_vllm.keys.served import ServedTokenizer
-from dipmark_vllm.keys.tokenizers import Source, load_tokenizer
+from dipmark_vllm.keys.tokenizers import conversion
+from dipmark_vllm.keys.tokenizers.loading import Source, load_tokenizer
+from dipmark_vllm.keys.tokenizers.served import ServedTokenizer
 from tests.support import MODEL
 
 pytestmark = pytest.mark.slow

@@ -6,10 +6,10 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from dipmark_vllm.errors import TokenizerError
-from dipmark_vllm.keys import tokenizers as module
 from dipmark_vllm.keys.config import KeyConfig
-from dipmark_vllm.keys.fingerprint import fingerprint
-from dipmark_vllm.keys.tokenizers import key_tokenizers, load_tokenizer
+from dipmark_vllm.keys.tokenizers import loading as module
+from dipmark_vllm.keys.tokenizers.fingerprint import fingerprint
+from dipmark_vllm.keys.tokenizers.loading import key_tokenizers, load_tokenizer
 from tests.support import MODEL, write_config
 
 # Frozen with format 1: configs in use hold these.

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from dipmark_vllm.keys.access import bearer_token, digest_of, names_by_digest
 from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.decision import UNKNOWN_SENDER, Refusal
+from dipmark_vllm.plugin.deciding.decision import UNKNOWN_SENDER, Refusal
 
 STATUS_ROUTE = "/v1/watermark"
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from dipmark_vllm.keys.keyring import Keyring
-from dipmark_vllm.plugin.decision import Decision, Refusal
+from dipmark_vllm.plugin.deciding.decision import Decision, Refusal
 
 _CONTINUE = "continue_final_message"
 

@@ -10,7 +10,7 @@ from vllm import SamplingParams
 
 from dipmark_vllm.models.base import RIVALS, LanguageModel, ModelError, Piece, Predictions, Prompt
 from dipmark_vllm.models.remote import from_logprobs
-from dipmark_vllm.plugin.decision import Decision, Outcome, stamp
+from dipmark_vllm.plugin.deciding.decision import Decision, Outcome, stamp
 
 _TIMEOUT_SECONDS = 300
 _REQUESTS_AT_ONCE = 8  # so that a long document leaves room for the server's clients

@@ -13,11 +13,11 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind
 
 from dipmark_vllm.keys.keyring import Keyring
-from dipmark_vllm.plugin import policy
-from dipmark_vllm.plugin.decision import UNKNOWN_SENDER, Decision, Outcome, Refusal, stamp, stamped
+from dipmark_vllm.plugin.deciding import policy
+from dipmark_vllm.plugin.deciding.decision import UNKNOWN_SENDER, Decision, Outcome, Refusal, stamp, stamped
+from dipmark_vllm.plugin.deciding.limits import check_sampler_limits
 from dipmark_vllm.plugin.front.calls import Call, current_call
 from dipmark_vllm.plugin.front.recorder import Entry, Recorder
-from dipmark_vllm.plugin.limits import check_sampler_limits
 
 Outputs = AsyncGenerator[RequestOutput, None]
 

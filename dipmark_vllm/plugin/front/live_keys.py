@@ -9,9 +9,9 @@ from dipmark_vllm.keys.config import CONFIG_VARIABLE, KeyConfig, config_path
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.keys.watch import POLL_SECONDS
 from dipmark_vllm.plugin import vllm_internals
+from dipmark_vllm.plugin.engine.startup import logger
 from dipmark_vllm.plugin.engine_keys import PROOF_METHOD, ModelKeys, served_tokenizer
 from dipmark_vllm.plugin.front import metrics
-from dipmark_vllm.plugin.startup import logger
 
 _SAME_CONFIG = f"Start every node with `dipmark serve`, or with {CONFIG_VARIABLE} naming the same key config."
 

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.decision import Outcome, Refusal
+from dipmark_vllm.plugin.deciding.decision import Outcome, Refusal
 from dipmark_vllm.plugin.front.access import Access
 from dipmark_vllm.plugin.front.calls import Call, current_call
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from dipmark_vllm.errors import ConfigError
 from dipmark_vllm.keys.config import CONFIG_VARIABLE, Floor, Policy
 from dipmark_vllm.keys.keyring import Keyring
-from dipmark_vllm.plugin.decision import STAMP, Decision, Outcome, Refusal
-from dipmark_vllm.plugin.floor import Obstacle, no_choice, raised_settings
+from dipmark_vllm.plugin.deciding.decision import STAMP, Decision, Outcome, Refusal
+from dipmark_vllm.plugin.deciding.floor import Obstacle, no_choice, raised_settings
 from dipmark_vllm.scheme import Watermark
 
 if TYPE_CHECKING:

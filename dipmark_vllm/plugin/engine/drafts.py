@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.marker import Marker
+from dipmark_vllm.plugin.engine.marker import Marker
 
 
 def obstacle_to_keying(speculator: Any, speculative_config: Any) -> str | None:

@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProc
 from dipmark_vllm.draw.numpy_drawer import NumpyDrawer
 from dipmark_vllm.draw.triton_drawer import TritonDrawer
 from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.decision import Decision, stamped
+from dipmark_vllm.plugin.deciding.decision import Decision, stamped
 from dipmark_vllm.plugin.engine_keys import HeldKeys
 from dipmark_vllm.scheme import Request, Sampling
 

@@ -8,9 +8,9 @@ from typing import Self
 from tokenizers import Tokenizer
 
 from dipmark_vllm.errors import ConfigError
-from dipmark_vllm.keys.fingerprint import fingerprint
 from dipmark_vllm.keys.storage import store
-from dipmark_vllm.keys.tokenizers import Source, build, definitions
+from dipmark_vllm.keys.tokenizers.fingerprint import fingerprint
+from dipmark_vllm.keys.tokenizers.loading import Source, build, definitions
 
 
 @dataclass(frozen=True)

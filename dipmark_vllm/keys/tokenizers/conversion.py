@@ -19,8 +19,8 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from dipmark_vllm.errors import TokenizerError
-from dipmark_vllm.keys.fingerprint import differences
-from dipmark_vllm.keys.splitting import with_fitting_rule
+from dipmark_vllm.keys.tokenizers.fingerprint import differences
+from dipmark_vllm.keys.tokenizers.splitting import with_fitting_rule
 
 
 def convert(location: str, revision: str | None, trust_remote_code: bool) -> Tokenizer:

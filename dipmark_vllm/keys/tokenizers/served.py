@@ -6,9 +6,9 @@ from tokenizers import Tokenizer
 
 from dipmark_vllm.errors import TokenizerError
 from dipmark_vllm.keys.config import KeyConfig, resolve
-from dipmark_vllm.keys.fingerprint import Encode, differences, encoder, fingerprint
 from dipmark_vllm.keys.keyring import Keyring
-from dipmark_vllm.keys.tokenizers import Source, build, definitions, fingerprinter, key_tokenizer
+from dipmark_vllm.keys.tokenizers.fingerprint import Encode, differences, encoder, fingerprint
+from dipmark_vllm.keys.tokenizers.loading import Source, build, definitions, fingerprinter, key_tokenizer
 
 
 class ServedTokenizer:

@@ -10,7 +10,7 @@ import numpy as np
 from vllm import envs
 
 from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.decision import Refusal
+from dipmark_vllm.plugin.deciding.decision import Refusal
 
 if TYPE_CHECKING:
     from vllm import SamplingParams

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from vllm import SamplingParams
 
 from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.decision import Decision, Outcome, stamp, stamped
-from dipmark_vllm.plugin.marker import Marker
+from dipmark_vllm.plugin.deciding.decision import Decision, Outcome, stamp, stamped
+from dipmark_vllm.plugin.engine.marker import Marker
 from dipmark_vllm.plugin.vllm_internals import Sampler
 
 # In a mixed batch vLLM samples either a copy of the other rows, or all rows. On an H100 the copy costs what

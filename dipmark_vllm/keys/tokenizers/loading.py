@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from dipmark_vllm.errors import TokenizerError
 from dipmark_vllm.keys.config import Key, KeyConfig, resolve
-from dipmark_vllm.keys.fingerprint import fingerprint
+from dipmark_vllm.keys.tokenizers.fingerprint import fingerprint
 
 TOKENIZER_FILE = "tokenizer.json"
 
@@ -91,7 +91,7 @@ def definitions(source: Source, with_generic: bool = False) -> Iterator[bytes]:
         if own := _own_definition(source):
             yield own
             return
-        from dipmark_vllm.keys import conversion
+        from dipmark_vllm.keys.tokenizers import conversion
 
         if with_generic and (generic := conversion.generic(source.location, source.revision)):
             yield generic.to_str().encode()
@@ -141,7 +141,7 @@ def _from_modelscope(source: Source) -> Source:
     uses_modelscope = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
     if not uses_modelscope or source.path.exists():
         return source
-    from dipmark_vllm.keys import conversion
+    from dipmark_vllm.keys.tokenizers import conversion
 
     return replace(source, name=conversion.download_as_vllm_does(source.name, source.revision), revision=None)
 

@@ -14,8 +14,9 @@ from vllm.platforms import current_platform
 
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.keys.config import config_path
-from dipmark_vllm.plugin import policy, vllm_internals
-from dipmark_vllm.plugin.decision import Decision
+from dipmark_vllm.plugin import vllm_internals
+from dipmark_vllm.plugin.deciding import policy
+from dipmark_vllm.plugin.deciding.decision import Decision
 from dipmark_vllm.plugin.engine_keys import (
     PROOF_METHOD,
     ModelKeys,
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from vllm import SamplingParams
     from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcRequestState
 
-    from dipmark_vllm.plugin.marker import Marker
+    from dipmark_vllm.plugin.engine.marker import Marker
 
 logger = init_logger("vllm.dipmark")  # under vLLM's name, so that its log settings apply
 
@@ -62,8 +63,8 @@ def start_marker(vllm_config: VllmConfig, states: "LogitsProcRequestState") -> "
     vllm_internals.add_worker_method(PROOF_METHOD, prove_keys)
     if not is_configured():
         return None
-    from dipmark_vllm.plugin.marker import Marker
-    from dipmark_vllm.plugin.self_test import self_test, warm_up
+    from dipmark_vllm.plugin.engine.marker import Marker
+    from dipmark_vllm.plugin.engine.self_test import self_test, warm_up
 
     if causes := list(incompatibilities(vllm_config)):
         raise _refusal("; ".join(causes))

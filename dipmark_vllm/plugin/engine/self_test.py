@@ -12,9 +12,9 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcRequestState
 
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.decision import Decision, Outcome, stamp
-from dipmark_vllm.plugin.marker import Marker
-from dipmark_vllm.plugin.sampler_rig import SamplerRig
+from dipmark_vllm.plugin.deciding.decision import Decision, Outcome, stamp
+from dipmark_vllm.plugin.engine.marker import Marker
+from dipmark_vllm.plugin.engine.sampler_rig import SamplerRig
 from dipmark_vllm.scheme import Request, Sampling
 
 _MARKED = 8
