@@ -1,12 +1,14 @@
-"""A model folder for `--load-format dummy`, with an 8B model's shape and a key config.
+"""Model folders for `--load-format dummy`.
 
-Its weights are random and its words are "w0", "w1" and so on. The text is noise, and carries the mark.
+Their weights are random and their words are "w0", "w1" and so on. The text is noise, and carries the mark.
 """
 
+import json
 from pathlib import Path
 
+from tokenizers import Tokenizer, models, pre_tokenizers
+
 from dipmark_vllm.keys.edits import create_config
-from tests.dummy_models import write_model
 
 SHAPE_8B = {
     "vocab_size": 151_936,
@@ -18,6 +20,24 @@ SHAPE_8B = {
     "head_dim": 128,
     "max_position_embeddings": 40_960,
 }
+
+
+def write_model(folder: Path, shape: dict[str, int]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    model = {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "dtype": "bfloat16",
+        "eos_token_id": 1,
+    }
+    (folder / "config.json").write_text(json.dumps({**model, "tie_word_embeddings": False, **shape}))
+    tokenizer = Tokenizer(models.WordLevel({f"w{id_}": id_ for id_ in range(shape["vocab_size"])}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
 
 
 def write_8b(folder: Path) -> Path:

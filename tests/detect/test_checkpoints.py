@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
+from benchmarks.dummy_model import write_model
 from dipmark_vllm import DipmarkError
 from dipmark_vllm.models import Predictions, Prompt, open_model
-from tests.dummy_models import write_model
 
 pytestmark = pytest.mark.slow
 

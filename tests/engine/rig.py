@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
+from benchmarks.dummy_model import write_model
 from dipmark_vllm.keys.config import Key, KeyConfig
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.launch.device import CPU_SETTINGS, GPU_WORKER
@@ -14,7 +15,6 @@ from dipmark_vllm.plugin.deciding import policy
 from dipmark_vllm.plugin.deciding.decision import stamp
 from dipmark_vllm.plugin.engine_keys import HeldKeys
 from tests.draw.rig import DEVICE, ON_GPU, secret
-from tests.dummy_models import write_model
 
 if not ON_GPU:
     import dipmark_vllm.launch.cpu_worker  # noqa: F401  # the sampler needs its operators

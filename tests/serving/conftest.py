@@ -3,8 +3,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.dummy_model import write_model
 from tests.draw.rig import secret
-from tests.dummy_models import write_model
 from tests.support import MODEL, write_config
 
 VOCAB, HIDDEN, HEAD = 1024, 64, 32
