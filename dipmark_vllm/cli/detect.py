@@ -74,7 +74,7 @@ def detect(
     from dipmark_vllm.reading.groups import pooled
     from dipmark_vllm.reading.reader import STDIN, Reader
     from dipmark_vllm.reading.record import FieldNames
-    from dipmark_vllm.verifier import choices
+    from dipmark_vllm.report import choices
 
     if not paths and sys.stdin.isatty():
         raise DipmarkError("Name a file or folder to check, or pipe text in.")

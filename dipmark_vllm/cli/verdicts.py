@@ -14,9 +14,9 @@ from dipmark_vllm.detect import Detection
 from dipmark_vllm.display import printable
 from dipmark_vllm.outputs import writing
 from dipmark_vllm.reading.record import Record
-from dipmark_vllm.verifier import wording
-from dipmark_vllm.verifier.section import Section, now
-from dipmark_vllm.verifier.summary import Row, Summary
+from dipmark_vllm.report import wording
+from dipmark_vllm.report.section import Section, now
+from dipmark_vllm.report.summary import Summary, SummaryRow
 
 _PASSAGES_SHOWN = 10
 _WIDTH = 100
@@ -76,18 +76,18 @@ class Report:
     def __init__(self, path: Path, key_ids: Sequence[str]) -> None:
         self._path = path
         self._key_ids = key_ids
-        self._rows: list[Row] = []
+        self._rows: list[SummaryRow] = []
         self._sections = SpooledTemporaryFile(_REPORT_IN_MEMORY, "w+", encoding="utf-8", newline="")  # noqa: SIM115
 
     def add(self, record: Record, result: Detection) -> None:
-        from dipmark_vllm.verifier.report import section_html
+        from dipmark_vllm.report.pages import section_html
 
         section = Section(record, result, self._key_ids, now(), f"text-{len(self._rows) + 1}")
         self._rows.append(section.row)
         self._sections.write(section_html(section))
 
     def finish(self) -> None:
-        from dipmark_vllm.verifier.report import report_page
+        from dipmark_vllm.report.pages import report_page
 
         with self._sections, writing(self._path, "report") as file:
             self._sections.seek(0)

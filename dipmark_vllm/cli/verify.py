@@ -43,7 +43,7 @@ def verify(
 
 def _describe(claims: dict[str, Any]) -> str:
     """A result that was signed by an earlier release may lack some claims."""
-    from dipmark_vllm.verifier import choices, wording
+    from dipmark_vllm.report import choices, wording
 
     reading = claims.get("reading", {})
     warnings = choices.warnings_for(claims["verdict"], claims["warnings"], choices.reading_warnings(reading))
@@ -73,7 +73,7 @@ def _describe(claims: dict[str, Any]) -> str:
 
 
 def _marked_part(claims: dict[str, Any]) -> str:
-    from dipmark_vllm.verifier.wording import WHOLE_TEXT
+    from dipmark_vllm.report.wording import WHOLE_TEXT
 
     passages = claims["passages"]
     spans = ", ".join(f"{start:,} to {end:,}" for start, end in passages)

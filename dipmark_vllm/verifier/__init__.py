@@ -1,1 +1,1 @@
-"""Results for people and other programs: the HTTP service, its client, the page, the report, signing."""
+"""The verifier: the HTTP service, its client, its page, and signing."""

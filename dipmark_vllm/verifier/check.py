@@ -13,11 +13,11 @@ from fastapi import HTTPException
 from dipmark_vllm.detect import Detection, Detector
 from dipmark_vllm.errors import ConfigError, DipmarkError
 from dipmark_vllm.reading import sandbox
-from dipmark_vllm.verifier import choices, report
+from dipmark_vllm.report import choices, pages
+from dipmark_vllm.report.section import Section, now
 from dipmark_vllm.verifier.allowance import Bill, cost_of
 from dipmark_vllm.verifier.intake import stop_if
 from dipmark_vllm.verifier.queries import Job, Submission
-from dipmark_vllm.verifier.section import Section, now
 from dipmark_vllm.verifier.signing import claims_of
 from dipmark_vllm.verifier.state import Verifier
 
@@ -71,7 +71,7 @@ class Check:
                 signature = self._signature(submission, result)
                 problem = signature.get("signing_error") or signature.get("error")
                 section = replace(section, signed=signature.get("signed"), signing_error=problem)
-            sections.append({"html": report.section_html(section), "row": asdict(section.row)})
+            sections.append({"html": pages.section_html(section), "row": asdict(section.row)})
         return {"sections": sections}
 
     def _paid_submissions(self) -> list[Submission]:

@@ -15,20 +15,21 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from dipmark_vllm.detect import Detection
 from dipmark_vllm.display import printable
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.verifier import paths, report
+from dipmark_vllm.report import pages
+from dipmark_vllm.report.summary import Summary, SummaryRow
+from dipmark_vllm.verifier import paths
 from dipmark_vllm.verifier.allowance import Bill, Ledger
 from dipmark_vllm.verifier.check import Check
 from dipmark_vllm.verifier.intake import Intake
 from dipmark_vllm.verifier.queries import Query, first_problem, parse_job
 from dipmark_vllm.verifier.state import Verifier
-from dipmark_vllm.verifier.summary import Row, Summary
 
 logger = logging.getLogger("dipmark.verifier")
 
 _SMALL_BYTES = 1 << 20
 _SMALL_BYTES_WITH_MODEL = 1 << 15
 _NO_STORE = {"Cache-Control": "no-store"}
-_ROWS = TypeAdapter(list[Row])
+_ROWS = TypeAdapter(list[SummaryRow])
 
 
 class Failure(BaseModel):
@@ -133,8 +134,10 @@ def verifier_app(verifier: Verifier) -> FastAPI:
             f"default-src 'none'; script-src 'nonce-{nonce}'; style-src 'unsafe-inline'; img-src data:; "
             "connect-src 'self'; form-action 'none'; base-uri 'none'; frame-ancestors 'none'"
         )
-        html = report.verifier_page(
-            nonce,
+        html = pages.render(
+            "verifier.html",
+            "dipmark_vllm.verifier",
+            nonce=nonce,
             needs_key=verifier.door.needs_key(verifier.config),
             allow_tokens=verifier.allow_tokens,
             has_model=verifier.detector.has_model,
@@ -155,7 +158,7 @@ def verifier_app(verifier: Verifier) -> FastAPI:
 
 def _summary(body: bytes) -> Response:
     try:
-        return HTMLResponse(report.summary_html(Summary(_ROWS.validate_json(body))), headers=_NO_STORE)
+        return HTMLResponse(pages.summary_html(Summary(_ROWS.validate_json(body))), headers=_NO_STORE)
     except ValidationError as error:
         raise DipmarkError(first_problem(error)) from None
 

@@ -67,7 +67,7 @@ class Detected:
 
 
 @dataclass(frozen=True)
-class Row:
+class ArmFigures:
     concurrency: int
     arm: Arm
     tokens_per_second: Spread
@@ -86,7 +86,7 @@ class Report:
     model: str
     policy: Policy
     plan: dict[str, Any]
-    rows: list[Row] = field(default_factory=list)
+    rows: list[ArmFigures] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
@@ -101,13 +101,13 @@ def summarise(report: Report, runs: list[Run], arms: int, detector: Detector) ->
     if not cells and not report.failures:
         report.failures.append("No round finished. Raise --time-limit, or lower --output-tokens.")
     for (concurrency, arm), cell in cells.items():
-        row = _row(cell, cells.get((concurrency, "off")) if arm != "off" else None, detector)
+        row = _figures(cell, cells.get((concurrency, "off")) if arm != "off" else None, detector)
         report.rows.append(row)
         problems = _problems(row, cell, detector.threshold)
         report.failures += (f"Concurrency {concurrency}, arm {arm}: {problem}" for problem in problems)
 
 
-def _row(runs: list[Run], off: list[Run] | None, detector: Detector) -> Row:
+def _figures(runs: list[Run], off: list[Run] | None, detector: Detector) -> ArmFigures:
     sent = [pair for run in runs for pair in zip(run.marks, run.replies, strict=True)]
     served = [(marked, reply) for marked, reply in sent if not reply.error]
     ratios = [
@@ -120,7 +120,7 @@ def _row(runs: list[Run], off: list[Run] | None, detector: Detector) -> Row:
         for _, reply in served
         if len(reply.token_ids) > 1
     ]
-    return Row(
+    return ArmFigures(
         runs[0].concurrency,
         runs[0].arm,
         Spread.of([run.tokens_per_second for run in runs]),
@@ -143,7 +143,7 @@ def _detected(replies: list[list[int]], detector: Detector) -> Detected | None:
     return Detected(len(replies), sum(p <= detector.threshold for p in alone), together)
 
 
-def _problems(row: Row, runs: list[Run], threshold: float) -> list[str]:
+def _problems(row: ArmFigures, runs: list[Run], threshold: float) -> list[str]:
     problems = []
     if row.errors:
         first = next(reply.error for run in runs for reply in run.replies if reply.error)

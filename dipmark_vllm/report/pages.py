@@ -1,21 +1,23 @@
-"""The HTML report and the verifier's page, which are made of the same templates."""
+"""The HTML report. The verifier's page is made of the same templates."""
 
 import base64
 from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from dipmark_vllm.display import counted
-from dipmark_vllm.verifier import wording
-from dipmark_vllm.verifier.section import Section
-from dipmark_vllm.verifier.summary import Summary
+from dipmark_vllm.report import wording
+from dipmark_vllm.report.section import Section
+from dipmark_vllm.report.summary import Summary
+
+_PACKAGE = "dipmark_vllm.report"
 
 
 @cache
-def _templates() -> Environment:
-    loader = PackageLoader("dipmark_vllm.verifier")
+def _templates(package: str = _PACKAGE) -> Environment:
+    loader = ChoiceLoader([PackageLoader(package), PackageLoader(_PACKAGE)])
     templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     templates.globals.update(wording=wording, counted=counted)
     templates.filters["data_url"] = _data_url
@@ -28,21 +30,16 @@ def report_page(summary: Summary, sections_html: Iterable[str]) -> Iterator[str]
 
 
 def section_html(section: Section) -> str:
-    return _render("section.html", section=section)
+    return render("section.html", section=section)
 
 
 def summary_html(summary: Summary) -> str:
-    return _render("summary.html", summary=summary)
+    return render("summary.html", summary=summary)
 
 
-def verifier_page(nonce: str, *, needs_key: bool, allow_tokens: bool, has_model: bool) -> str:
-    return _render(
-        "verifier.html", nonce=nonce, needs_key=needs_key, allow_tokens=allow_tokens, has_model=has_model
-    )
-
-
-def _render(name: str, **values: Any) -> str:
-    page = _templates().get_template(name).render(**values)
+def render(name: str, package: str = _PACKAGE, **values: Any) -> str:
+    """A template of `package`, which may extend the report's."""
+    page = _templates(package).get_template(name).render(**values)
     return page.encode(errors="replace").decode()  # a text or a file's name may hold half a surrogate pair
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from dipmark_vllm.detect.result import Detection, Verdict
-from dipmark_vllm.verifier import wording
+from dipmark_vllm.report import wording
 
 CSV_HEADER = ("name", "verdict", "result", "p_value", "log10_p", "key_id", "method", "warnings", "checked_at")
 
@@ -16,7 +16,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 @dataclass(frozen=True)
-class Row:
+class SummaryRow:
     name: str
     verdict: Verdict
     headline: str
@@ -62,10 +62,10 @@ class Row:
 
 @dataclass(frozen=True)
 class Summary:
-    rows: Sequence[Row]
+    rows: Sequence[SummaryRow]
 
     @property
-    def by_urgency(self) -> list[Row]:
+    def by_urgency(self) -> list[SummaryRow]:
         return sorted(self.rows, key=lambda row: ("marked", "unread", "plain").index(row.status))
 
     @property

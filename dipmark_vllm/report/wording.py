@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dipmark_vllm.detect.readings import DISGUISE_WARNING
 from dipmark_vllm.detect.result import Detection
 from dipmark_vllm.display import counted
-from dipmark_vllm.verifier.choices import is_about_a_choice
+from dipmark_vllm.report.choices import is_about_a_choice
 
 MARK_MEANS = (
     "A mark shows that some of the wording came from a model that used this key. It is grounds for a "

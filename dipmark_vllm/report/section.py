@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dipmark_vllm.detect.result import Detection, Passage
 from dipmark_vllm.detect.texts import MEMBER_GAP, Pool, content_of
 from dipmark_vllm.reading.record import Record
-from dipmark_vllm.verifier.summary import Row
+from dipmark_vllm.report.summary import SummaryRow
 
 _LONGEST_WORD = 24  # characters; text without spaces keeps the edges that were found
 _WORD_END = re.compile(rf"\S{{0,{_LONGEST_WORD}}}(?!\S)")
@@ -61,8 +61,8 @@ class Section:
         return hashlib.sha256((self.text or "").encode(errors="surrogatepass")).hexdigest()
 
     @cached_property
-    def row(self) -> Row:
-        return Row.of(str(self.record), self.length, self.result, self.checked_at, self.anchor)
+    def row(self) -> SummaryRow:
+        return SummaryRow.of(str(self.record), self.length, self.result, self.checked_at, self.anchor)
 
     @cached_property
     def passages(self) -> list[Passage]:
