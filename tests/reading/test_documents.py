@@ -163,18 +163,16 @@ def test_an_email_gives_its_body_once_and_each_attachment():
 
 @pytest.mark.parametrize("fault", [signal.SIGSEGV, signal.SIGSTOP], ids=["crash", "hang"])
 def test_a_reader_that_crashes_or_hangs_costs_one_record(fault, monkeypatch):
-    ask, asked = sandbox._Parser.ask, []
+    ask, asked = sandbox.Child.ask, []
 
-    def faulty(parser, *arguments):
+    def faulty(parser, *arguments, **limits):
         asked.append(arguments)
         if len(asked) == 2:
-            monkeypatch.setattr(sandbox, "TIME_LIMIT_SECONDS", 0.3)
+            limits["seconds"] = 0.3
             parser.process.send_signal(fault)
-        else:
-            monkeypatch.setattr(sandbox, "TIME_LIMIT_SECONDS", 120)
-        return ask(parser, *arguments)
+        return ask(parser, *arguments, **limits)
 
-    monkeypatch.setattr(sandbox._Parser, "ask", faulty)
+    monkeypatch.setattr(sandbox.Child, "ask", faulty)
     records = read(
         "a.zip", zipped({f"{word}.docx": docx(paragraph(word)) for word in ("One", "Two", "Three")})
     )

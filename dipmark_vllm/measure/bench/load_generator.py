@@ -1,4 +1,4 @@
-"""The engine of `vllm bench serve`, as a process of its own: a job a line in, its replies a line out.
+"""The engine of `vllm bench serve`, as a child process that answers each job with its replies.
 
 That command takes many seconds to start and cannot set a field per request. This starts once for a whole
 sweep.
@@ -6,18 +6,18 @@ sweep.
 
 import asyncio
 import json
-import os
-import sys
 import uuid
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
+
+from dipmark_vllm.child import Parent
 
 _received: ContextVar[list[str]] = ContextVar("received")  # the events of this task's request
 
 
 def main() -> None:
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # vLLM prints as it goes
+    parent = Parent()
 
     from vllm.benchmarks import serve
     from vllm.benchmarks.lib import endpoint_request_func as requests
@@ -42,8 +42,7 @@ def main() -> None:
     requests.ASYNC_REQUEST_FUNCS["openai"] = send
     freeze_gc_heap()
 
-    for line in sys.stdin:
-        job = json.loads(line)
+    def answers_to(job: dict[str, Any], _: bytes) -> Iterator[dict[str, Any]]:
         samples = [
             serve.SampleRequest(
                 body.pop("prompt"), 0, body["max_tokens"], request_id=uuid.uuid4().hex, request_overrides=body
@@ -52,7 +51,9 @@ def main() -> None:
         ]
         result = asyncio.run(serve.benchmark(**_arguments(job, samples), task_type=serve.TaskType.GENERATION))
         replies = [_reply(*outputs.pop(sample.request_id), sample.expected_output_len) for sample in samples]
-        print(json.dumps({"seconds": result["duration"], "replies": replies}), file=answers)
+        yield {"seconds": result["duration"], "replies": replies}
+
+    parent.serve(answers_to)
 
 
 def _arguments(job: dict[str, Any], samples: list[Any]) -> dict[str, Any]:
