@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from dipmark_vllm.cli.listing import print_tables
 from dipmark_vllm.cli.options import ConfigOption, PlotOption, ServedModelOption, UrlArgument
 from dipmark_vllm.cli.progress import progress_bar
 from dipmark_vllm.display import printable
@@ -36,8 +37,6 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
     """Load a server with the mark off, on and mixed, and compare. Exits 1 if an arm was wrong."""
-    from rich.console import Console
-
     from dipmark_vllm.detect import Detector
     from dipmark_vllm.keys.config import KeyConfig
     from dipmark_vllm.measure.bench.sweep import Plan, Step, run_sweep
@@ -73,7 +72,7 @@ def bench(
     if as_json:
         print(results)
     elif report.rows:
-        Console(highlight=False, width=None if sys.stdout.isatty() else 120).print(table(report))
+        print_tables(table(report))
     for line in [*report.notes, *(f"FAILED  {failure}" for failure in report.failures)]:
         print(printable(line), file=sys.stderr)
     if output and report.rows:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dipmark_vllm.cli.listing import print_tables
 from dipmark_vllm.cli.options import ConfigOption, NoModelOption, PlotOption, WithModelOption, model_choice
 from dipmark_vllm.cli.progress import with_progress
 from dipmark_vllm.cli.reading import EncodingOption, FormatOption, TextFieldOption, input_files
@@ -103,8 +104,8 @@ def _print(result: "Calibration") -> None:
     )
     for level in result.levels:
         table.add_row(f"{level.declared:g}", cell(level.own), cell(level.fresh), f"{level.worst_fresh:.2g}")
+    print_tables(table, "")
     console = Console(highlight=False, markup=False)
-    console.print(table, "")
     if any(level.own.low > level.declared for level in result.levels):
         console.print(
             "Your key raises more alarms than declared: it favours phrases that this corpus repeats, "

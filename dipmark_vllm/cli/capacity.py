@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from dipmark_vllm.cli.listing import print_tables
 from dipmark_vllm.cli.options import ConfigOption, NoModelOption, PlotOption, ServedModelOption, model_choice
 from dipmark_vllm.cli.progress import progress_bar
 from dipmark_vllm.errors import DipmarkError
@@ -53,8 +54,6 @@ def capacity(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
 ) -> None:
     """Measure how much of a server's text detection needs."""
-    from rich.console import Console
-
     from dipmark_vllm.keys.config import KeyConfig
     from dipmark_vllm.measure.capacity.collect import Plan, measure
     from dipmark_vllm.measure.capacity.prompts import BUILT_IN, read_prompts
@@ -92,7 +91,7 @@ def capacity(
         if as_json:
             print(run.model_dump_json())
         else:
-            Console(highlight=False).print(*render(run, before), sep="\n")
+            print_tables(*render(run, before))
     if plot:
         from dipmark_vllm.measure.capacity.plot import plot as draw
 

@@ -1,12 +1,18 @@
-"""Printing rows as aligned columns, or as JSON."""
+"""Printing tables, and rows as a table or as JSON."""
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dipmark_vllm.display import printable
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_UNLIMITED_WIDTH = 1 << 20
 
 JsonRowsOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a row.")]
 
@@ -17,9 +23,24 @@ def print_rows(rows: Sequence[Mapping[str, Any]], headings: Mapping[str, str], a
         for row in rows:
             print(json.dumps(row))
         return
+    from rich.table import Table
+
     shown = [name for name in headings if not rows or any(row[name] is not None for row in rows)]
-    lines = [[headings[name] for name in shown]]
-    lines += [["-" if row[name] is None else printable(row[name]) for name in shown] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    table = Table(box=None, pad_edge=False)
+    for name in shown:
+        table.add_column(headings[name], overflow="fold")
+    for row in rows:
+        table.add_row(*("-" if row[name] is None else printable(row[name]) for name in shown))
+    print_tables(table)
+
+
+def print_tables(*parts: "RenderableType") -> None:
+    """Cells are never taken for markup. Only a terminal has a width to wrap them to."""
+    from rich.console import Console
+
+    width = None if sys.stdout.isatty() else _UNLIMITED_WIDTH
+    console = Console(width=width, markup=False, emoji=False, highlight=False)
+    with console.capture() as drawn:
+        console.print(*parts, sep="\n")
+    for line in drawn.get().removesuffix("\n").split("\n"):
+        print(line.rstrip())  # Rich pads the last column too

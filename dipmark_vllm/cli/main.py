@@ -8,7 +8,6 @@ from importlib import import_module
 from typing import Annotated
 
 import typer
-from typer.core import TyperArgument
 
 from dipmark_vllm.display import printable
 from dipmark_vllm.errors import DipmarkError
@@ -35,8 +34,6 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, imports alone set off
 
 def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
     # Typer's own tracebacks can show local variables, which may hold a secret.
-    # Its Rich help shows a type beside every flag, and its plain help one beside every argument.
-    setattr(TyperArgument, "display_type_rich", lambda *_, **__: "")  # noqa: B010
     app = typer.Typer(
         no_args_is_help=True,
         add_completion=False,

@@ -61,7 +61,7 @@ def _table(cell: Cell, earlier: Cell | None) -> Table:
     cells = [earlier, cell] if earlier else [cell]
     table = Table(box=box.SIMPLE_HEAD, show_header=bool(earlier), show_edge=False, padding=(0, 1, 0, 0))
     for heading in ("", "Before", "Now", "Now / before") if earlier else ("", ""):
-        table.add_column(heading)
+        table.add_column(heading, overflow="fold")
     for name, (label, style) in _ROWS.items():
         if name not in cell.figures:
             continue
