@@ -26,6 +26,7 @@ from transformers import (
 from vllm.v1.watermarking import GumbelWatermarkDetector, GumbelWatermarker, PhiloxPRF
 
 from dipmark_vllm.adapters.processor import DipmarkLogitsProcessor
+from dipmark_vllm.detect.paper import log_kl_bound
 from dipmark_vllm.scheme import (
     History,
     Watermark,
@@ -109,9 +110,7 @@ class Paper(Dipmark):
     """The paper's scheme under the paper's test, the Chernoff bound exp(−n·KL)."""
 
     def log_p(self, total: Floats, scored: Floats) -> Floats:
-        chance = self.chance
-        share = np.maximum(total / np.maximum(scored, 1), chance)
-        return -scored * (special.rel_entr(share, chance) + special.rel_entr(1 - share, 1 - chance))
+        return log_kl_bound(total / np.maximum(scored, 1), scored, self.chance)
 
 
 class Gumbel(Arm):

@@ -6,30 +6,23 @@ Every arm gets the same resamples, so a ratio or a difference of draws is paired
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.stats import binomtest
 
 from benchmarks.evaluation.arms import ARMS, Floats
 from benchmarks.evaluation.generate import Reply
+from dipmark_vllm.measure.intervals import resample_weights, resampled_interval, widened
 
 RESAMPLES = 400
 THRESHOLD = 1e-4
 CHAINS = 1000  # at least, in each draw
 
 
-@cache
-def _counts(prompts: int) -> np.ndarray:
-    resamples = np.random.default_rng(0).multinomial(prompts, np.full(prompts, 1 / prompts), RESAMPLES)
-    return np.vstack([np.ones(prompts, int), resamples])
-
-
 def weights(prompts: ArrayLike) -> np.ndarray:
     """[draws, replies]: how often each reply is drawn, given the number of its prompt."""
-    distinct, index = np.unique(prompts, return_inverse=True)
-    return _counts(len(distinct))[:, index]
+    return resample_weights(prompts, RESAMPLES)
 
 
 def ratio(replies: Sequence[Reply], top: ArrayLike, bottom: ArrayLike = 1) -> Floats:
@@ -42,18 +35,13 @@ def ratio(replies: Sequence[Reply], top: ArrayLike, bottom: ArrayLike = 1) -> Fl
 def show(draws: Floats, style: str = ".2f") -> str:
     if np.isnan(draws).mean() > 0.025 or np.isnan(draws[0]):
         return "not reached"
-    low, high = (format(end, style).rstrip("%") for end in np.nanpercentile(draws[1:], [2.5, 97.5]))
+    low, high = (format(end, style).rstrip("%") for end in resampled_interval(draws))
     return f"{draws[0]:{style}} ({low} to {high})"
 
 
 def share_interval(replies: Sequence[Reply], hits: ArrayLike) -> tuple[float, float, float]:
-    """A share, with the wider of its resampled and Wilson's intervals: all hits never vary in resamples."""
-    draws, wilson = (
-        ratio(replies, hits),
-        binomtest(int(np.sum(hits)), len(replies)).proportion_ci(method="wilson"),
-    )
-    low, high = np.percentile(draws[1:], [2.5, 97.5])
-    return draws[0], min(low, wilson.low), max(high, wilson.high)
+    draws = ratio(replies, hits)
+    return draws[0], *widened(draws[0], *resampled_interval(draws), len(replies))
 
 
 def show_share(replies: Sequence[Reply], hits: ArrayLike) -> str:

@@ -12,10 +12,16 @@ from dipmark_vllm.detect.result import PaperScore
 SEPARATORS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
-def paper_scores(evidence: Evidence) -> list[PaperScore]:
-    """One for each text. `best_gamma_log10_p` is corrected for the separators only."""
+def log_kl_bound(green_share: np.ndarray, scored: np.ndarray, chance: float) -> np.ndarray:
+    """ln of the paper's bound, P(Φ ≥ t) ≤ exp(−n·KL(1 − γ + t ‖ 1 − γ)), which says nothing for t ≤ 0."""
     from scipy.special import rel_entr
 
+    share = np.clip(green_share, chance, 1)
+    return -scored * (rel_entr(share, chance) + rel_entr(1 - share, 1 - chance))
+
+
+def paper_scores(evidence: Evidence) -> list[PaperScore]:
+    """One for each text. `best_gamma_log10_p` is corrected for the separators only."""
     count = Count(evidence.statistic.positions)
     watermark = evidence.watermark
     scored = count.positions.counts
@@ -27,9 +33,7 @@ def paper_scores(evidence: Evidence) -> list[PaperScore]:
 
     phi, _ = under(watermark.gamma)
     chance = watermark.green_chance
-    share = (chance + phi).clip(chance, 1)
-    # P(Φ ≥ t) ≤ exp(−n·KL(1 − γ + t ‖ 1 − γ)), which says nothing for t ≤ 0.
-    log_bound = -scored * (rel_entr(share, chance) + rel_entr(1 - share, 1 - chance))
+    log_bound = log_kl_bound(chance + phi, scored, chance)
 
     phis, log_ps = zip(*map(under, SEPARATORS), strict=True)
     best = np.argmin(log_ps, axis=0)

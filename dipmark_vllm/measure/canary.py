@@ -62,9 +62,9 @@ class Canary:
             yield Finding(_REQUESTS[asked], *self._judge(asked, expected))
 
     def _key_finding(self, status: Status) -> Finding:
-        key_id = status.key_in(self.config)
-        if key_id is None:
-            return Finding("key", False, str(status.key_problem(self.config)))
+        if problem := status.key_problem(self.config):
+            return Finding("key", False, problem)
+        key_id = status.keys_in(self.config)[0]
         state = self.config.state_of(key_id)
         passed = state == "active" or (state == "standby" and self.rollout)
         detail = f"{key_id}, fingerprint {status.key_fingerprint}, {state} in the config"

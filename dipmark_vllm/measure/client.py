@@ -1,5 +1,6 @@
 """A running server, as the load test, the canary and the capacity estimate see it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,19 +19,24 @@ class Status:
     key_fingerprint: str
     tenant: str | None = None  # whose API key was given
 
-    def key_in(self, config: KeyConfig) -> str | None:
-        """The id under which `config` holds the server's key."""
-        same = (key_id for key_id, key in config.keys.items() if key.fingerprint == self.key_fingerprint)
-        return min(same, key=lambda key_id: key_id != self.key_id, default=None)
+    def keys_in(self, config: KeyConfig) -> list[str]:
+        """The ids under which `config` holds the server's key. The server's own id for it settles a tie."""
+        same = [key_id for key_id, key in config.keys.items() if key.fingerprint == self.key_fingerprint]
+        return [self.key_id] if self.key_id in same else same
 
     def key_problem(self, config: KeyConfig) -> str | None:
         """Why a detector that holds `config` would miss this server's mark, if it would."""
-        if self.key_in(config):
+        if self.keys_in(config):
             return None
         return (
             f"The server marks with key {self.key_id!r} (fingerprint {self.key_fingerprint!r}), "
             "and no key in this config has that fingerprint."
         )
+
+
+def served_key_ids(config: KeyConfig, status: Status | None) -> Sequence[str]:
+    """The keys that a server may be marking with: any active one, unless it says which."""
+    return status.keys_in(config) if status else config.active
 
 
 class Client(Connection):

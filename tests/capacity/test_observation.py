@@ -4,8 +4,7 @@ from scipy.special import entr
 
 from dipmark_vllm import Detector, DipmarkError
 from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
-from dipmark_vllm.measure.capacity.entropy import step_entropy
-from dipmark_vllm.measure.capacity.observation import LENGTHS, Observer, visible_span, word_ends
+from dipmark_vllm.measure.capacity.observation import LENGTHS, Observer, step_entropy, visible_span, word_ends
 from dipmark_vllm.measure.capacity.prompts import Prompt, read_prompts
 from dipmark_vllm.reading.replies import visible_text
 from dipmark_vllm.scheme import History, Sampling, draw

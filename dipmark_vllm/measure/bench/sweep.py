@@ -11,7 +11,7 @@ from dipmark_vllm.detect import Detector
 from dipmark_vllm.keys.config import KeyConfig, Policy
 from dipmark_vllm.measure.bench.process import Reply, load_generator
 from dipmark_vllm.measure.bench.results import Arm, Report, Run, summarise
-from dipmark_vllm.measure.client import Client, toggle
+from dipmark_vllm.measure.client import Client, served_key_ids, toggle
 
 WARM_UP_TOKENS = 8
 
@@ -67,9 +67,7 @@ def run_sweep(
         return report
 
     # Token ids also suit a server that runs without a tokenizer, but we must know which model it serves.
-    served = [
-        key for key in detector.keys if key.id in ([status.key_in(config)] if status else config.active)
-    ]
+    served = [key for key in detector.keys if key.id in served_key_ids(config, status)]
     prompts = [served[0].tokenizer.encode(text).ids if len(served) == 1 else text for text in _PROMPTS]
 
     def body(number: int, marked: bool, tokens: int) -> dict[str, Any]:

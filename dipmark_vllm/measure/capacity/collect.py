@@ -11,11 +11,10 @@ from dipmark_vllm.detect import Detector
 from dipmark_vllm.detect.loading import ModelChoice
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.keys.config import KeyConfig
-from dipmark_vllm.measure.capacity.entropy import step_entropy
-from dipmark_vllm.measure.capacity.observation import Observation, Observer, visible_span
+from dipmark_vllm.measure.capacity.observation import Observation, Observer, step_entropy, visible_span
 from dipmark_vllm.measure.capacity.prompts import Prompt
 from dipmark_vllm.measure.capacity.run import Cell, Run
-from dipmark_vllm.measure.client import Client, toggle
+from dipmark_vllm.measure.client import Client, served_key_ids, toggle
 from dipmark_vllm.models.remote import RemoteModel
 from dipmark_vllm.reading.replies import visible_text
 from dipmark_vllm.scheme import Sampling
@@ -51,11 +50,9 @@ def measure(
     model, status = client.model, client.status()
     if status and (problem := status.key_problem(config)):
         raise DipmarkError(problem)
-    key_ids = [i for i, key in config.keys.items() if status and key.fingerprint == status.key_fingerprint]
+    key_ids = served_key_ids(config, status)
     helped = _with_model(client, config, helper)
-    observers = [
-        Observer(detector, key, helped) for key in detector.keys if key.id in (key_ids or config.active)
-    ]
+    observers = [Observer(detector, key, helped) for key in detector.keys if key.id in key_ids]
     fields = toggle(True, status.policy if status else "default-off") | {
         "max_tokens": plan.max_tokens,
         "logprobs": True,

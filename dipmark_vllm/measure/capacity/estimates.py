@@ -1,7 +1,7 @@
 """Figures and their intervals, from resampling whole prompts with all of their replies.
 
 An interval is a 95% prediction for another run of as many prompts, so it has to cover the noise of
-both runs. Resamples of half the size have that spread.
+both runs. Resamples of half the size have that spread, as has Wilson's interval for half the trials.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from dipmark_vllm.measure.capacity.observation import LENGTHS, Observation
+from dipmark_vllm.measure.intervals import resample_weights, resampled_interval, widened
 
 Floats = NDArray[np.float64]
 Unit = Literal["tokens", "words"]
@@ -20,7 +21,6 @@ UNITS: tuple[Unit, ...] = ("tokens", "words")
 LEVELS = (50, 95)  # percent detected
 FEWEST_PROMPTS = 5  # below this, a length has no rate and a figure has no interval
 _RESAMPLES = 1000
-_Z = 1.96
 _STRETCH = 9  # tokens: one, and the widest texture key
 
 
@@ -52,7 +52,7 @@ def estimate(replies: Sequence[Observation]) -> tuple[dict[str, Estimate], dict[
     for name, trials in (("replies_detected", prompts), ("retokenising_loss", stretches)):
         share = figures[name]
         if share.value is not None and share.low is not None and share.high is not None:
-            share.low, share.high = _widened(np.clip(share.value, 0, 1), share.low, share.high, trials)
+            share.low, share.high = widened(np.clip(share.value, 0, 1), share.low, share.high, trials / 2)
     curves = {unit: _curve(replies, unit, weights) for unit in UNITS}
     for unit, curve in curves.items():
         band = np.array([[rate.value, rate.high, rate.low] for rate in curve]).reshape(-1, 3).T
@@ -79,11 +79,7 @@ def ratios(before: Sequence[Observation], after: Sequence[Observation]) -> dict[
 
 def _weights(replies: Sequence[Observation], size: int, seed: int = 0) -> Floats:
     """[1 + resamples, replies]: how often each reply is drawn. The first row is the run itself."""
-    prompts, prompt_of = np.unique([reply.prompt for reply in replies], return_inverse=True)
-    counts = np.random.default_rng(seed).multinomial(
-        size, np.full(len(prompts), 1 / len(prompts)), _RESAMPLES
-    )
-    return np.vstack([np.ones(len(replies)), counts[:, prompt_of]])
+    return resample_weights([reply.prompt for reply in replies], _RESAMPLES, size, seed).astype(float)
 
 
 def _ratios(replies: Sequence[Observation], weights: Floats) -> dict[str, Floats]:
@@ -122,18 +118,9 @@ def _curve(replies: Sequence[Observation], unit: Unit, weights: Floats) -> list[
     rates, reaching = _rates(replies, unit, weights)
     curve = []
     for length, draws, prompts in zip(LENGTHS, rates.T, reaching, strict=False):
-        low, high = np.nanpercentile(draws[1:], [2.5, 97.5])
-        low, high = _widened(draws[0], low, high, len(set(prompts)))
+        low, high = widened(draws[0], *resampled_interval(draws), len(set(prompts)) / 2)
         curve.append(Rate(length=length, replies=len(prompts), value=draws[0], low=low, high=high))
     return curve
-
-
-def _widened(share: float, low: float, high: float, trials: int) -> tuple[float, float]:
-    """At least Wilson's interval, because resamples of all hits or all misses never vary."""
-    pull = _Z**2 / (trials / 2)
-    spread = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    wilson = np.clip((share + pull / 2 + np.array([-spread, spread])) / (1 + pull), 0, 1)
-    return min(low, wilson[0]), max(high, wilson[1])
 
 
 def _crossing(rates: Floats, level: float) -> Floats:
@@ -148,10 +135,10 @@ def _crossing(rates: Floats, level: float) -> Floats:
 
 
 def _interval(draws: Floats, prompts: int) -> Estimate:
-    finite = draws[1:][np.isfinite(draws[1:])]
-    if prompts < FEWEST_PROMPTS or len(finite) < 0.975 * _RESAMPLES:
+    is_finite = np.isfinite(draws)
+    if prompts < FEWEST_PROMPTS or is_finite[1:].sum() < 0.975 * _RESAMPLES:
         return Estimate(value=_finite(draws[0]))
-    low, high = np.percentile(finite, [2.5, 97.5])
+    low, high = resampled_interval(np.where(is_finite, draws, np.nan))
     return Estimate(value=_finite(draws[0]), low=low, high=high)
 
 

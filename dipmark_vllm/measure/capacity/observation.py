@@ -8,6 +8,7 @@ from itertools import takewhile
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
+from scipy.special import entr
 from tokenizers import Tokenizer
 
 from dipmark_vllm.detect import Detector
@@ -15,6 +16,7 @@ from dipmark_vllm.detect.comparisons import DetectorKey
 from dipmark_vllm.detect.evidence import count_evidence
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.models.prefixes import PrefixReader
+from dipmark_vllm.scheme import Sampling
 
 # The lengths, in tokens and in words, at which a reply is cut and given to the detector.
 LENGTHS = tuple(base << power for power in range(14) for base in (4, 5, 6, 7))
@@ -22,6 +24,8 @@ LENGTHS = tuple(base << power for power in range(14) for base in (4, 5, 6, 7))
 # Chinese and Japanese have no spaces, so each of their characters is a word, as in a word processor.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 _PIECE = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+
+_TAIL_TOKENS = 2000
 
 
 class Verdicts(BaseModel):
@@ -114,3 +118,15 @@ def _reading_prefixes_once(detector: Detector) -> Detector:
 
 def _cuts(text: str, ends: list[int]) -> list[str]:
     return [text[: ends[length - 1]] for length in takewhile(lambda length: length <= len(ends), LENGTHS)]
+
+
+def step_entropy(top_logprobs: Sequence[float], sampling: Sampling) -> float:
+    """Nats. The unlisted mass is taken to fall off as a power of the rank, from the last listed token."""
+    top = np.sort(top_logprobs)[::-1]
+    unlisted, last = 1 - np.exp(top).sum(), np.exp(top[-1])
+    if unlisted > 1e-6 and last > 0:
+        ranks = np.arange(len(top) + 1, len(top) + _TAIL_TOKENS)
+        # The power at which an endless tail would hold the unlisted mass.
+        tail = -(1 + len(top) * last / unlisted) * np.log(ranks / ranks[0])
+        top = np.concatenate([top, tail + np.log(unlisted / np.exp(tail).sum())])
+    return float(entr(sampling.distribution(top)[1]).sum())
