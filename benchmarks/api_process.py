@@ -4,6 +4,7 @@ Two servers, one with the plugin and one without, take turns at streaming replay
 """
 
 import asyncio
+import os
 import time
 from array import array
 from collections.abc import Iterator
@@ -26,7 +27,6 @@ from dipmark_vllm.launch.local_server import free_port, running, wait_until_heal
 from dipmark_vllm.launch.plan import plan_launch
 from dipmark_vllm.plugin.deciding.decision import Decision, Outcome
 from dipmark_vllm.plugin.variables import AUDIT_LOG_VARIABLE
-from tests.server import on_the_cpu
 
 STREAMS = 256
 _RECORDING_SECONDS = 0.5  # after a round, so that its last replies are paid for
@@ -40,7 +40,7 @@ class Server(NamedTuple):
 @contextmanager
 def replaying(folder: Path, has_plugin: bool) -> Iterator[Server]:
     port = free_port()
-    environment = on_the_cpu(**{AUDIT_LOG_VARIABLE: str(folder / "audit.jsonl")})
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", AUDIT_LOG_VARIABLE: str(folder / "audit.jsonl")}
     launch = plan_launch(folder / "dipmark.toml", [f"--port={port}"], environment=environment)
     launch.command[2] = "benchmarks.replaying_server"
     if not has_plugin:

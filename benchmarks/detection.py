@@ -19,12 +19,12 @@ from tempfile import TemporaryDirectory
 import typer
 from tokenizers import Tokenizer
 
+from benchmarks.processes import verifier
+from benchmarks.texts import corpus, marked_ids, word_tokens
 from benchmarks.timing import detect_command, peak_mib, race
 from dipmark_vllm.detect import Detector
 from dipmark_vllm.detect.texts import MAX_LENGTH
 from dipmark_vllm.keys.edits import add_keys, create_config
-from tests.texts import corpus, marked_ids, word_tokens
-from tests.verifier.running import verifier
 
 MANY_KEYS = 36
 _TRANSFORMERS_TEXTS = 10  # it draws a permutation of the vocabulary a token, so a sample is timed

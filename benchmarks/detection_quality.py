@@ -7,13 +7,13 @@ import torch
 import typer
 from tokenizers import Tokenizer
 
+from benchmarks.texts import CORPORA, corpus
+from benchmarks.trials import HUMAN_TOKENS, TOKENIZERS, false_alarms, passage_trials
 from dipmark_vllm.detect.calibration import Calibration
 from dipmark_vllm.detect.comparisons import DetectorKey
 from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 from dipmark_vllm.models import open_model
 from dipmark_vllm.scheme import Watermark
-from tests.texts import CORPORA, corpus
-from tests.trials import HUMAN_TOKENS, TOKENIZERS, false_alarms, passage_trials
 
 
 def show(title: str, calibration: Calibration) -> None:

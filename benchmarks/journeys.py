@@ -6,6 +6,7 @@ It needs the programs pandoc, soffice and chromium. Each reply is saved in every
 shows its Markdown as formatting.
 """
 
+import shutil
 import subprocess
 import textwrap
 import zipfile
@@ -19,11 +20,13 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from benchmarks.processes import browser_page
+from benchmarks.texts import corpus
 from benchmarks.timing import detect_command, peak_mib, race
 from dipmark_vllm import Detector
 from dipmark_vllm.reading.reader import Reader
-from tests.samples import JOURNEYS, browser_page
-from tests.texts import corpus
+
+JOURNEYS = Path(__file__).parents[1] / "tests/data/journeys"
 
 Form = Callable[[Sequence[str], Path], list[Path]]  # saves texts into an empty folder
 
@@ -72,7 +75,7 @@ def exported(suffix: str) -> Form:
 
 
 def two_columns(texts: Sequence[str], folder: Path) -> list[Path]:
-    with browser_page() as page:
+    with browser_page(shutil.which("chromium")) as page:
 
         def printed(text: str) -> bytes:
             page.set_content(f'<body style="columns: 2; text-align: justify">{pandoc(text, "html").decode()}')

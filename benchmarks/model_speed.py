@@ -14,6 +14,7 @@ import httpx
 import torch
 import typer
 
+from benchmarks.texts import corpus
 from benchmarks.timing import race
 from dipmark_vllm import Detector
 from dipmark_vllm.keys.edits import create_config
@@ -21,7 +22,6 @@ from dipmark_vllm.launch.device import CPU_MODEL
 from dipmark_vllm.launch.local_server import local_server
 from dipmark_vllm.models import open_model
 from dipmark_vllm.models.base import RIVALS
-from tests.texts import corpus
 
 SIZES = {"one text of 200 tokens": (1, 200), "20 texts of 200": (20, 200), "one text of 5,000": (1, 5000)}
 _PIECE = 1024

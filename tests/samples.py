@@ -1,11 +1,11 @@
 """Texts that the detector's tests share."""
 
 import json
-from contextlib import contextmanager
 from pathlib import Path
 
+from benchmarks import processes
+from benchmarks.texts import marked_ids, word_tokens
 from tests.support import DATA, program
-from tests.texts import marked_ids, word_tokens
 
 FROZEN = DATA / "format1"
 JOURNEYS = DATA / "journeys"
@@ -24,10 +24,5 @@ def parsed(output):
     return [json.loads(line) for line in output.splitlines()]
 
 
-@contextmanager
 def browser_page(**options):
-    from playwright.sync_api import sync_playwright
-
-    chromium = program("chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium).new_page(**options)
+    return processes.browser_page(program("chromium"), **options)

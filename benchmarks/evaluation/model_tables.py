@@ -15,10 +15,10 @@ from benchmarks.evaluation.generate import Reply
 from benchmarks.evaluation.stored_model import stored_model
 from benchmarks.evaluation.studies import FLOOR_SETTINGS, LARGE, SMALL, USUAL, chat_ids, stored
 from benchmarks.evaluation.tables import Results, Rows
+from benchmarks.texts import corpus
 from dipmark_vllm.detect import Detector
 from dipmark_vllm.detect.comparisons import DetectorKey
 from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
-from tests.texts import corpus
 
 EDITS = {
     "clean": None,

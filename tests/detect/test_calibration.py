@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from scipy.stats import binom, binomtest
 
+from benchmarks.texts import CORPORA
+from benchmarks.trials import TOKENIZERS
 from dipmark_vllm.detect.calibration import calibrate
 from dipmark_vllm.detect.positions import Positions
 from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 from tests.samples import HUMAN, simulated
-from tests.texts import CORPORA
-from tests.trials import TOKENIZERS, false_alarms
+from tests.texts import false_alarms
 
 tokenizer_of = cache(load_tokenizer)
 

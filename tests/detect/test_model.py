@@ -18,7 +18,7 @@ from dipmark_vllm.models.base import RIVALS, LanguageModel, ModelError, Predicti
 from dipmark_vllm.scheme import Watermark
 from tests.samples import HUMAN, MARKED, parsed
 from tests.support import MODEL, SECRET, write_config
-from tests.trials import false_alarms
+from tests.texts import false_alarms
 
 CHANCES = np.array([0.5, 0.3, 0.1, 0.06, 0.04])
 FORCED = np.array([1 - 4e-6, *[1e-6] * 4])

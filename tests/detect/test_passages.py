@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.texts import marked_ids, word_tokens
+from benchmarks.trials import passage_trials
 from dipmark_vllm.detect import evidence, windows
 from dipmark_vllm.detect.result import Passage
 from tests.samples import HUMAN, MARKED, simulated
-from tests.texts import marked_ids, word_tokens
-from tests.trials import passage_trials
 
 
 def noise(tokens, seed=0):

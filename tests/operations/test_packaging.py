@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.processes import verifier
 from dipmark_vllm.keys.config import KeyConfig
 from tests.samples import JOURNEYS, parsed
 from tests.support import MODEL, dipmark, program
-from tests.verifier.running import verifier
 
 ROOT = Path(__file__).parents[2]
 

@@ -1,48 +1,11 @@
-"""The verifier as its own process, and in this one."""
+"""The verifier in this process."""
 
-import os
-import subprocess
-import sys
-from contextlib import contextmanager
-from pathlib import Path
-from tempfile import NamedTemporaryFile
-from typing import NamedTuple
-
-import httpx
 from fastapi.testclient import TestClient
 
 from dipmark_vllm.models.base import LanguageModel, ModelError, Predictions
 from dipmark_vllm.verifier.analysts import Door
 from dipmark_vllm.verifier.service import verifier_app
 from dipmark_vllm.verifier.state import Verifier, open_signer
-
-DIPMARK = (sys.executable, "-m", "dipmark_vllm")
-
-
-class Service(NamedTuple):
-    url: str
-    http: httpx.Client
-    process: subprocess.Popen
-    log: Path
-
-
-@contextmanager
-def verifier(config, *options, command=DIPMARK, **environment):
-    command = [*command, "verifier", "--config", config, "--port", 0, *options]
-    with (
-        NamedTemporaryFile() as log,
-        subprocess.Popen(
-            [*map(str, command)], stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | environment
-        ) as process,
-    ):
-        try:
-            greeting = process.stdout.readline()
-            assert greeting, Path(log.name).read_text()
-            url = greeting.split()[-1]
-            with httpx.Client(base_url=url, timeout=600) as http:
-                yield Service(url, http, process, Path(log.name))
-        finally:
-            process.terminate()
 
 
 def client_for(config, door=None, **options):

@@ -9,6 +9,7 @@ import httpx
 import pytest
 import tomlkit
 
+from benchmarks.processes import verifier
 from dipmark_vllm.keys import holders
 from dipmark_vllm.verifier import live_detector, state
 from dipmark_vllm.verifier.analysts import Door
@@ -16,7 +17,7 @@ from dipmark_vllm.verifier.paths import DETECT, KEYS
 from tests.samples import HUMAN, MARKED
 from tests.support import MODEL, SECRET, program, wait_for
 from tests.verifier.proxy import RECIPE, tls_proxy
-from tests.verifier.running import FlakyModel, bearer, client_for, verifier
+from tests.verifier.running import FlakyModel, bearer, client_for
 
 
 def is_broken(client):

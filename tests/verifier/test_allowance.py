@@ -5,13 +5,14 @@ from zipfile import ZipFile
 
 import pytest
 
+from benchmarks.processes import verifier
 from dipmark_vllm.keys import holders
 from dipmark_vllm.reading import containers
 from dipmark_vllm.verifier.allowance import CHARACTERS_A_TEXT, Allowance, Bill
 from dipmark_vllm.verifier.intake import Lane
 from dipmark_vllm.verifier.paths import DETECT, SUMMARY
 from tests.samples import MARKED, parsed
-from tests.verifier.running import FlakyModel, bearer, client_for, verifier
+from tests.verifier.running import FlakyModel, bearer, client_for
 
 FOUR_TEXTS = "a " * (2 * CHARACTERS_A_TEXT)
 

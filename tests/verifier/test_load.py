@@ -16,13 +16,14 @@ import psutil
 import pytest
 import uvicorn
 
+from benchmarks.processes import DIPMARK, verifier
 from dipmark_vllm import Detector
 from dipmark_vllm.reading import sandbox
 from dipmark_vllm.verifier import intake
 from dipmark_vllm.verifier.paths import DETECT
 from tests.samples import HUMAN, JOURNEYS, MARKED
 from tests.support import program, wait_for
-from tests.verifier.running import DIPMARK, client_for, verifier
+from tests.verifier.running import client_for
 
 LARGE = {"text": "a " * 600_000}
 

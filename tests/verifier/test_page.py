@@ -7,12 +7,12 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
+from benchmarks.processes import verifier
 from dipmark_vllm.keys import holders
 from tests.samples import HUMAN, JOURNEYS, browser_page
 from tests.support import wait_for
 from tests.verifier.browser import assert_accessible
 from tests.verifier.proxy import tls_proxy
-from tests.verifier.running import verifier
 
 pytestmark = pytest.mark.slow
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.processes import verifier
 from dipmark_vllm.detect.texts import MAX_LENGTH
 from dipmark_vllm.keys.edits import add_keys
 from dipmark_vllm.verifier import intake, queries
@@ -9,7 +10,7 @@ from dipmark_vllm.verifier.analysts import Door
 from dipmark_vllm.verifier.paths import DETECT, KEYS, REPORT
 from tests.samples import HUMAN, JOURNEYS, MARKED, parsed
 from tests.support import wait_for
-from tests.verifier.running import bearer, client_for, verifier
+from tests.verifier.running import bearer, client_for
 
 
 @pytest.fixture(scope="module")

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 from tokenizers import Tokenizer
 
+from benchmarks.texts import corpus, marked_ids, word_tokens
 from dipmark_vllm.detect.calibration import Calibration, calibrate, split
 from dipmark_vllm.detect.comparisons import DetectorKey
 from dipmark_vllm.detect.detector import Detector
 from dipmark_vllm.models import LanguageModel
 from dipmark_vllm.scheme import Watermark, keyed_values, log_binomial_tail, texture_keys
-from tests.texts import corpus, marked_ids, word_tokens
 
 TOKENIZERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "FacebookAI/xlm-roberta-base")
 HUMAN_TOKENS = 5000
