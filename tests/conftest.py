@@ -1,10 +1,10 @@
 import os
-import shutil
 
 import numpy as np
 import pytest
 from hypothesis import settings
 
+from benchmarks.device import NO_GPU, has_gpu
 from dipmark_vllm import Detector
 from dipmark_vllm.launch.device import CPU_ENVIRONMENT
 from tests.support import write_config
@@ -13,12 +13,30 @@ from tests.texts import corpus
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-HAS_GPU = shutil.which("nvidia-smi") is not None and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+HAS_GPU = has_gpu()
 if not HAS_GPU:
     os.environ.update(CPU_ENVIRONMENT)  # read when Triton and vLLM are first imported
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
 # It would move with XDG_CACHE_HOME, and vLLM would inspect each architecture anew in every run.
 os.environ.setdefault("VLLM_CACHE_ROOT", os.path.expanduser("~/.cache/vllm"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail without a GPU, or if a test is skipped")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "hub: runs on a GPU too, and needs files from the hub")
+    if config.getoption("--require-gpu") and not HAS_GPU:
+        raise pytest.UsageError(NO_GPU)
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--require-gpu") and reporter and reporter.stats.get("skipped"):
+        for report in reporter.stats["skipped"]:
+            reporter.write_line(f"With --require-gpu, it is a failure that {report.nodeid} was skipped.")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 def pytest_runtest_setup(item):

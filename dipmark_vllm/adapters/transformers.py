@@ -16,7 +16,7 @@ from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.scheme import Watermark
 
 try:
-    from transformers.generation.configuration_utils import BaseWatermarkingConfig
+    from transformers.generation.configuration_utils import BaseWatermarkingConfig, GenerationConfig
 
     from dipmark_vllm.adapters.processor import DipmarkLogitsProcessor
 except ModuleNotFoundError as error:
@@ -44,8 +44,15 @@ class DipmarkConfig(BaseWatermarkingConfig):
     def construct_processor(self, vocab_size: int, device: Any = None) -> DipmarkLogitsProcessor:
         # Transformers does not tell a watermark how it will decode, so ask the caller. A search over
         # reweighted scores would return other text than the model's best, with no error.
-        settings = inspect.stack(0)[1].frame.f_locals.get("generation_config")
-        if settings is not None and (not settings.do_sample or (settings.num_beams or 1) > 1):
+        variables = inspect.stack(0)[1].frame.f_locals.values()
+        found = [value for value in variables if isinstance(value, GenerationConfig)]
+        if not found:
+            raise DipmarkError(
+                "The watermark cannot tell whether this text is sampled, as its caller holds no "
+                "GenerationConfig. Pass it to `generate` as watermarking_config. If you did, this "
+                "version of Transformers is not supported."
+            )
+        if any(not settings.do_sample or (settings.num_beams or 1) > 1 for settings in found):
             raise DipmarkError("Only sampled text can be marked: pass do_sample=True, and no num_beams.")
         return DipmarkLogitsProcessor(self.watermark)
 

@@ -2,7 +2,9 @@ import copy
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
+from benchmarks.dummy_model import write_model
 from dipmark_vllm import Detector, DipmarkError
 from dipmark_vllm.scheme import Watermark, scored_positions
 from tests.support import MODEL, SECRET, write_config
@@ -13,7 +15,7 @@ transformers = pytest.importorskip("transformers")
 from dipmark_vllm.adapters.processor import DipmarkLogitsProcessor, HostReweighter  # noqa: E402
 from dipmark_vllm.adapters.transformers import DipmarkConfig  # noqa: E402
 from dipmark_vllm.draw.reweighter import DeviceReweighter  # noqa: E402
-from tests.draw.rig import DEVICE, TILES  # noqa: E402
+from tests.draw.rig import DEVICE, ON_GPU, TILES  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -91,6 +93,7 @@ def test_a_rejected_draft_leaves_no_trace():
     assert not torch.equal(direct(final, scores), scores)
 
 
+@pytest.mark.hub
 def test_assisted_decoding_keeps_the_mark(config_file, tokenizer):
     model, mark = tiny_model(len(tokenizer)), DipmarkConfig.from_config(config_file, tokenizer=tokenizer)
     arguments = {"assistant_model": tiny_model(len(tokenizer), seed=1), "max_new_tokens": 30, **SAMPLING}
@@ -100,6 +103,7 @@ def test_assisted_decoding_keeps_the_mark(config_file, tokenizer):
         assert (detector.detect(ids[0, 2:].tolist()).p_value < 1e-4) == found
 
 
+@pytest.mark.hub
 def test_a_chat_models_text_is_detected_with_the_same_config(config_file, tokenizer):
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     chats = [
@@ -122,6 +126,37 @@ def test_a_chat_models_text_is_detected_with_the_same_config(config_file, tokeni
 def test_decoding_that_cannot_be_marked_is_refused(decoding):
     with pytest.raises(DipmarkError, match="do_sample=True"):
         tiny_model().generate(torch.tensor([[1]]), max_new_tokens=5, watermarking_config=MARK, **decoding)
+
+
+def test_the_settings_are_found_under_any_name_and_missing_ones_are_refused():
+    def build(renamed):
+        return MARK.construct_processor(8)
+
+    assert isinstance(build(transformers.GenerationConfig(do_sample=True)), DipmarkLogitsProcessor)
+    with pytest.raises(DipmarkError, match="no num_beams"):
+        build(transformers.GenerationConfig(do_sample=True, num_beams=2))
+    with pytest.raises(DipmarkError, match="holds no GenerationConfig"):
+        build({"do_sample": True, "num_beams": 2})
+
+
+def test_generate_marks_on_the_device_and_only_when_asked(tmp_path, monkeypatch):
+    folder = write_model(tmp_path / "tiny", {"vocab_size": 1024})
+    path = write_config(tmp_path / "dipmark.toml", {"main": {"tokenizer": "tiny"}})
+    mark = DipmarkConfig.from_config(path, tokenizer=Tokenizer.from_file(str(folder / "tokenizer.json")))
+    devices, reweighter = set(), DeviceReweighter if ON_GPU else HostReweighter
+    reweight = reweighter.__call__
+
+    def recording(self, ids, scores):
+        devices.add(scores.device.type)
+        return reweight(self, ids, scores)
+
+    monkeypatch.setattr(reweighter, "__call__", recording)
+    model, prompts = tiny_model(1024).to(DEVICE), torch.tensor([[5, 6], [7, 8]], device=DEVICE)
+    for config, verdict in ((mark, "watermarked"), (None, "not_detected")):
+        ids = model.generate(prompts, max_new_tokens=80, watermarking_config=config, **SAMPLING)
+        results = Detector.from_config(path).detect_many(ids[:, 2:].tolist())
+        assert [result.verdict for result in results] == [verdict] * 2
+    assert devices == {DEVICE}
 
 
 def test_printed_and_saved_settings_hold_no_secret(tmp_path):
@@ -161,6 +196,7 @@ def test_the_kernels_give_the_distribution_that_numpy_gives_also_after_a_step_ba
     assert 2 < changed < 14  # some rows were marked, and some repeated a texture key
 
 
+@pytest.mark.hub
 def test_the_key_is_chosen_by_tokenizer(tmp_path, tokenizer):
     keys = {"other": {"tokenizer": "openai-community/gpt2"}, "ours": {}, "old": {"retired": True}}
     path = write_config(tmp_path / "keys.toml", keys, active=["other", "ours"])

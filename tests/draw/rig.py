@@ -4,11 +4,12 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
+from benchmarks.device import has_gpu
 from dipmark_vllm.draw.numpy_drawer import NumpyDrawer
 from dipmark_vllm.draw.triton_drawer import Tiles, TritonDrawer
 from dipmark_vllm.scheme import Request, Sampling, Watermark
 
-ON_GPU = torch.cuda.is_available()
+ON_GPU = has_gpu()
 DEVICE = "cuda" if ON_GPU else "cpu"
 # The interpreter pays by the operation and not by the element, so it gets large tiles.
 TILES = Tiles() if ON_GPU else Tiles(summary=1 << 18, nucleus=1 << 16, particles=8192, one_hot=1 << 18)
