@@ -1,4 +1,4 @@
-"""`vllm.LLM` on a tiny model. With its logits scaled to zero a logit bias sets the distribution, and
+"""`vllm.LLM` on a tiny model. With its weights at zero a logit bias sets the distribution, and
 `scheme/` alone says which tokens a seeded request must yield."""
 
 import json
@@ -20,15 +20,16 @@ pytestmark = pytest.mark.slow
 
 PROMPT = [5, 6, 7, 5, 6, 8, 5]
 BIAS = {5: 32.0, 6: 31.0, 7: 30.5, 8: 30.0, 9: 29.3}  # few tokens, so that drafts hit and texture keys repeat
+NUCLEUS = Sampling(top_p=0.95)
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 PROBABILISTIC = {"method": "draft_model", "draft_sample_method": "probabilistic"}
 WITH_MTP = {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", "num_nextn_predict_layers": 1}
 
 
-def reference(seed, length, key="main"):
+def reference(seed, length, key="main", sampling=NUCLEUS, bias=BIAS):
     logits, tokens = np.zeros(TINY["vocab_size"]), []
-    logits[list(BIAS)] = list(BIAS.values())
-    request = Request(KEYS[key].watermark, Sampling(top_p=0.95), seed, len(PROMPT))
+    logits[list(bias)] = list(bias.values())
+    request = Request(KEYS[key].watermark, sampling, seed, len(PROMPT))
     history = History(request.watermark.window)
     for position in range(len(PROMPT) - 1, len(PROMPT) - 1 + length):
         tokens.append(request.next_token(logits, position, history.texture_key()))
@@ -41,8 +42,18 @@ def generate(llm, params):
     return [list(choice.token_ids) for output in outputs for choice in output.outputs]
 
 
+@torch.inference_mode()
+def zero_weights(worker):
+    """Of the target and its drafter. A captured graph sees this, and would not see a changed attribute."""
+    runner = worker.model_runner
+    for model in (runner.get_model(), getattr(runner.speculator, "model", None)):
+        if isinstance(model, torch.nn.Module):
+            for weights in model.parameters():
+                weights.zero_()
+
+
 def assert_follows_reference(llm, count=4, length=40):
-    llm.apply_model(lambda model: setattr(model.logits_processor, "scale", 0.0))
+    llm.collective_rpc(zero_weights)
     keys = [["main", "other"][seed % 4 == 3] for seed in range(count)]
     params = [
         SamplingParams(
@@ -94,11 +105,11 @@ def test_speculation_changes_no_token(model, architecture, speculation, monkeypa
     # Transformers would read a qwen2 model's tokenizer.json as Qwen's, so that file is served from elsewhere.
     tokenizer = str(tiny_model(model.with_name("tokenizer")))
     with engine(model, tokenizer=tokenizer, speculative_config=config, disable_log_stats=False) as llm:
+        if speculation["method"] != "ngram":
+            llm.collective_rpc(draft_as_if_biased)
         assert_follows_reference(llm, length=40 if speculation["method"] == "ngram" else 16)
         accepted = counter(llm, "vllm:spec_decode_num_accepted_tokens")
-        assert (
-            counter(llm, "vllm:spec_decode_num_draft_tokens") > accepted >= (speculation["method"] == "ngram")
-        )
+        assert counter(llm, "vllm:spec_decode_num_draft_tokens") > accepted > 0
 
 
 @pytest.mark.parametrize("method", ["greedy", "probabilistic"])
@@ -126,7 +137,7 @@ def test_keyed_drafts_of_a_raised_request_change_no_token(model, monkeypatch):
     monkeypatch.setenv("DIPMARK_KEYED_DRAFTS", "1")
     speculation = {"num_speculative_tokens": 3, "model": str(model), **PROBABILISTIC}
     with engine(model, speculative_config=speculation) as llm:
-        llm.apply_model(lambda model: setattr(model.logits_processor, "scale", 0.0))
+        llm.collective_rpc(zero_weights)
         settings = {"max_tokens": 16, "top_p": 0.95, "logit_bias": BIAS}
         llm.collective_rpc(draft_as_if_biased)
         replies = generate(
@@ -138,7 +149,7 @@ def test_keyed_drafts_of_a_raised_request_change_no_token(model, monkeypatch):
 def draft_as_if_biased(worker):
     """The drafter prefers the same tokens as the target does, so that their likeliest is often drawn."""
 
-    def compute_logits(hidden_states):
+    def compute_logits(hidden_states, *_, **__):
         return bias.expand(len(hidden_states), -1).contiguous()
 
     bias = torch.zeros(TINY["vocab_size"], dtype=worker.model_config.head_dtype)
