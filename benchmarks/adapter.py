@@ -11,6 +11,7 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.device import has_gpu
 from benchmarks.timing import race
 from dipmark_vllm.adapters.transformers import DipmarkConfig
 from dipmark_vllm.keys.edits import create_config
@@ -18,7 +19,7 @@ from dipmark_vllm.launch.device import CPU_MODEL
 
 
 def main(model: str = CPU_MODEL, tokens: int = 64, repeats: int = 3) -> None:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if has_gpu() else "cpu"
     network = AutoModelForCausalLM.from_pretrained(model).to(device)
     with TemporaryDirectory() as scratch:
         create_config(Path(scratch, "dipmark.toml"), model)

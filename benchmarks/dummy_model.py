@@ -20,6 +20,20 @@ SHAPE_8B = {
     "head_dim": 128,
     "max_position_embeddings": 40_960,
 }
+SHAPE_600M = SHAPE_8B | {
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+}
+SHAPE_FOR_A_CPU = SHAPE_8B | {
+    "vocab_size": 1024,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+}
 
 
 def write_model(folder: Path, shape: dict[str, int]) -> Path:

@@ -35,6 +35,7 @@ def measure(engine: str, folder: Path, options: argparse.Namespace) -> None:
     config = folder / "dipmark.toml"
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     os.environ["DIPMARK_CONFIG"] = "" if engine == "gumbel" else str(config)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     from vllm import LLM, SamplingParams
 
     llm = LLM(
@@ -75,6 +76,8 @@ def measure(engine: str, folder: Path, options: argparse.Namespace) -> None:
                 f"| {on[:, 1].sum():.0f} and {off[:, 1].sum():.0f} of {replies} |",
                 flush=True,
             )
+            if engine != "gumbel" and on[:, 1].sum() <= replies / 2:
+                raise SystemExit("Most marked replies were not detected, so these speeds mean nothing.")
 
 
 def main() -> None:

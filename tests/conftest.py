@@ -34,6 +34,7 @@ def pytest_configure(config):
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if session.config.getoption("--require-gpu") and reporter and reporter.stats.get("skipped"):
+        reporter.line("")
         for report in reporter.stats["skipped"]:
             reporter.write_line(f"With --require-gpu, it is a failure that {report.nodeid} was skipped.")
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
