@@ -29,10 +29,10 @@ from dipmark_vllm.keys.config import Key, KeyConfig
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.plugin.deciding import policy
 from dipmark_vllm.plugin.deciding.decision import stamp
-from dipmark_vllm.plugin.engine.marker import Marker
+from dipmark_vllm.plugin.engine.marking import HeldKeys, Marking
 from dipmark_vllm.plugin.engine.sampler import MarkingSampler
-from dipmark_vllm.plugin.engine.sampler_rig import SamplerRig
-from dipmark_vllm.plugin.engine_keys import HeldKeys
+from dipmark_vllm.plugin.processor import DipmarkProcessor
+from dipmark_vllm.plugin.vllm_internals.rig import SamplerRig
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # a test builds the rigs on a CPU
 ENGINE_CONFIG = SimpleNamespace(speculative_config=None, reasoning_config=None)
@@ -112,9 +112,11 @@ def make_sampler(arm: str, states: LogitsProcRequestState, **arguments: Any) -> 
         return Sampler(
             custom_logits_processors=[make(ENGINE_CONFIG, states) for make in processors], **arguments
         )
-    marker = Marker(partial(policy.decide, keyring=keyring_of(arm)), HeldKeys(keyring_of(arm).config), states)
-    sampler = Sampler(custom_logits_processors=[marker], **arguments)
-    return MarkingSampler(sampler, marker) if path == "serve" else sampler
+    keyring = keyring_of(arm)
+    marking = Marking(HeldKeys(keyring.config), partial(policy.decide, keyring=keyring))
+    processor = DipmarkProcessor(ENGINE_CONFIG, states, marking)
+    sampler = Sampler(custom_logits_processors=[processor], **arguments)
+    return MarkingSampler(sampler, processor) if path == "serve" else sampler
 
 
 def make_logits(cell: Cell) -> list[torch.Tensor]:
@@ -158,7 +160,7 @@ def time_steps(rig: SamplerRig, batches: list[torch.Tensor], ahead: torch.Tensor
         torch.mm(torch.mm(ahead, ahead), ahead)
         start.record()
         began = time.perf_counter()
-        rig.sample(batches[step % len(batches)])
+        rig.next_tokens(batches[step % len(batches)])
         host.append(1e6 * (time.perf_counter() - began))
         end.record()
         torch.cuda.synchronize()

@@ -68,6 +68,7 @@ class TritonDrawer:
     ) -> None:
         self._token_ids, self._device, self._tiles = token_ids, token_ids.device, tiles
         self._vocab_size = vocab_size
+        self.host_memory = host_memory  # kept, as it may own what it has handed out
         self._width = max(32, triton.next_power_of_2(triton.cdiv(vocab_size, MAX_CHUNKS)))
         self._chunks = triton.cdiv(vocab_size, 16 * self._width) * 16  # keeps every row aligned
         self._rows_per_request = triton.next_power_of_2(rows_per_request)

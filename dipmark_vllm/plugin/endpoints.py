@@ -3,24 +3,27 @@
 import asyncio
 import os
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from fastapi import FastAPI, HTTPException
 from starlette.datastructures import State
 from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from dipmark_vllm.connection import VERIFIER_KEY_VARIABLE, VLLM_KEY_VARIABLE, api_key_in
+from dipmark_vllm.connection import VERIFIER_KEY_VARIABLE, api_key_in
 from dipmark_vllm.errors import ConfigError
 from dipmark_vllm.keys.config import config_path
-from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.engine_keys import is_configured
 from dipmark_vllm.plugin.front.access import STATUS_ROUTE, gateway_problem
 from dipmark_vllm.plugin.front.calls import current_call
 from dipmark_vllm.plugin.front.stored_replies import TenantStore
-from dipmark_vllm.plugin.variables import AUDIT_LOG_VARIABLE, NO_MODEL_VARIABLE, SIGNING_KEY_VARIABLE
+from dipmark_vllm.plugin.variables import (
+    AUDIT_LOG_VARIABLE,
+    NO_MODEL_VARIABLE,
+    SIGNING_KEY_VARIABLE,
+    is_configured,
+)
+from dipmark_vllm.plugin.vllm_internals import server
 from dipmark_vllm.verifier import paths
 
 if TYPE_CHECKING:
@@ -55,14 +58,15 @@ class Endpoints:
         from dipmark_vllm.plugin.front.receipts import Receipts
         from dipmark_vllm.plugin.front.recorder import Recorder
 
-        operator_keys = _vllm_keys(args)
-        self._keys = keys = LiveKeys(engine_client, lambda config: gateway_problem(config, operator_keys))
-        vllm_internals.replace_response_stores(state, TenantStore)
+        engine = server.EngineClient(engine_client)
+        operator_keys = server.operator_keys(args)
+        self._keys = keys = LiveKeys(engine, lambda config: gateway_problem(config, operator_keys))
+        server.replace_response_stores(state, TenantStore)
         await keys.require_proof()
         audit_path = _path_in(AUDIT_LOG_VARIABLE)
         self._recorder = Recorder(None if audit_path is None else AuditLog(audit_path), keys.keyring)
-        gate = Gate(engine_client, lambda: keys.keyring, self._recorder)
-        _wrap(
+        gate = Gate(engine, lambda: keys.keyring, self._recorder)
+        server.wrap_app(
             self._app,
             lambda inner: Receipts(inner, lambda: keys.keyring, gate.record_refusal, operator_keys),
         )
@@ -112,12 +116,17 @@ class DetectorEndpoints:
         from dipmark_vllm.verifier.state import Verifier, log_to_stderr, open_signer
 
         log_to_stderr()
-        has_model = (
-            os.environ.get(NO_MODEL_VARIABLE) != "1" and engine_client is not None and can_read(engine_client)
+        model: EngineModel | Literal[False] = False
+        if os.environ.get(NO_MODEL_VARIABLE) != "1" and engine_client is not None:
+            engine = server.EngineClient(engine_client)
+            model = EngineModel(engine) if can_read(engine) else False
+        door = Door(
+            server.listening_host(args),
+            [api_key_in(VERIFIER_KEY_VARIABLE)],
+            local_keys=server.operator_keys(args),
         )
-        door = Door(args.host or "", [api_key_in(VERIFIER_KEY_VARIABLE)], local_keys=_vllm_keys(args))
         signer = open_signer(config_path(), _path_in(SIGNING_KEY_VARIABLE))
-        verifier = Verifier(config_path(), door, EngineModel(engine_client) if has_model else False, signer)
+        verifier = Verifier(config_path(), door, model, signer)
         verifier.follow_config()
         detector = verifier_app(verifier)
 
@@ -129,16 +138,7 @@ class DetectorEndpoints:
 
             return dispatch
 
-        _wrap(self._app, beside)
-
-
-def _wrap(app: FastAPI, outer: Callable[[ASGIApp], ASGIApp]) -> None:
-    """Put a middleware outside all of vLLM's, which it has added by now."""
-    app.middleware_stack = outer(app.middleware_stack or app.build_middleware_stack())
-
-
-def _vllm_keys(args: Namespace) -> list[str]:
-    return [key for key in args.api_key or [os.environ.get(VLLM_KEY_VARIABLE)] if key]
+        server.wrap_app(self._app, beside)
 
 
 def _path_in(variable: str) -> Path | None:

@@ -4,62 +4,43 @@ Without one this must never stop vLLM, whatever its version, so the rest of the 
 where the interface is the one we know.
 """
 
-import dataclasses
 import os
-from importlib import import_module
-from typing import Any
 
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.keys.config import CONFIG_VARIABLE
-
-_INTERFACE = "vllm.v1.worker.gpu.sample.logits_processor"
-_NEEDED = {
-    "LogitsProcessor": ["validate_params", "add_request", "apply_staged_writes", "apply"],
-    "LogitsProcRequestState": ["device", "max_num_reqs", "vocab_size", "all_token_ids", "prompt_len"],
-    "LogitsContext": ["expanded_idx_mapping", "idx_mapping_np", "expanded_local_pos", "input_ids", "pos"],
-}
-
-
-def missing_interface() -> list[str]:
-    """The parts of vLLM's logits processor interface that we use and this vLLM lacks."""
-    try:
-        interface = import_module(_INTERFACE)
-    except ImportError:
-        return [_INTERFACE]
-    missing = []
-    for name, members in _NEEDED.items():
-        owner: Any = getattr(interface, name, None)
-        present = set(dir(owner))
-        if dataclasses.is_dataclass(owner):
-            present |= {field.name for field in dataclasses.fields(owner)}
-        missing += [f"{name}.{member}" for member in members if member not in present]
-    return missing
-
-
-def _inert_processor() -> type:
-    """A do-nothing subclass of whichever base class this vLLM checks for."""
-    try:
-        base = import_module(_INTERFACE).LogitsProcessor
-    except (ImportError, AttributeError):
-        base = import_module("vllm.v1.sample.logits_processor").LogitsProcessor
-    methods: dict[str, Any] = dict.fromkeys(
-        [*base.__abstractmethods__, "add_request"], lambda *_, **__: False
-    )
-    methods.update(__init__=lambda *_, **__: None, apply=lambda _, logits, *__, **___: logits)
-    return type("InertProcessor", (base,), methods)
+from dipmark_vllm.keys.config import KeyConfig
+from dipmark_vllm.plugin.variables import is_configured, ray_variables
+from dipmark_vllm.plugin.vllm_internals.interface import inert_processor, missing_interface
 
 
 def _load() -> type:
     missing = missing_interface()
-    if not missing:
-        from dipmark_vllm.plugin.engine.startup import prepare_process
-        from dipmark_vllm.plugin.processor import EntryPointProcessor
-
-        prepare_process()
-        return EntryPointProcessor
-    if os.environ.get(CONFIG_VARIABLE):
+    if missing and is_configured():
         raise DipmarkError(f"This vLLM cannot be watermarked: it lacks {', '.join(missing)}. Use vLLM 0.36.")
-    return _inert_processor()
+    if missing:
+        return inert_processor()
+
+    from dipmark_vllm.plugin.processor import DipmarkProcessor
+
+    class EntryPoint(DipmarkProcessor):
+        is_entry_point = True
+
+    if is_configured():
+        _prepare_process()
+    return EntryPoint
+
+
+def _prepare_process() -> None:
+    """This also runs in set-ups that never construct a processor."""
+    from vllm.platforms import current_platform
+
+    from dipmark_vllm.plugin.engine.startup import refusal_to_start
+    from dipmark_vllm.plugin.vllm_internals.process import hide_notice_of_no_watermark
+
+    KeyConfig.load()  # a broken config stops vLLM at once
+    if current_platform.uses_standalone_cpu_model_runner():
+        raise refusal_to_start("vLLM's standalone CPU runner ignores logits processors; install Triton")
+    os.environ.update(ray_variables(os.environ))
+    hide_notice_of_no_watermark()
 
 
 LogitsProcessor = _load()

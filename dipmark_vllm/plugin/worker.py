@@ -1,45 +1,69 @@
-"""The worker class that `dipmark serve` passes to vLLM: its own, with the fast path installed."""
+"""The worker class that `dipmark serve` passes to vLLM: its own, with the fast path installed.
 
-import os
+Both of its additions only make serving faster. Where one does not fit this vLLM, it stays off.
+"""
+
 from typing import Any
 
-from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.engine.drafts import KeyedDrafts, obstacle_to_keying
-from dipmark_vllm.plugin.engine.marker import Marker
-from dipmark_vllm.plugin.engine.sampler import MarkingSampler
-from dipmark_vllm.plugin.engine.self_test import self_test
-from dipmark_vllm.plugin.engine.startup import logger, warn_of_slow_drafts
-from dipmark_vllm.plugin.variables import KEYED_DRAFTS_VARIABLE
-from dipmark_vllm.plugin.vllm_internals import Worker as VllmWorker
+from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.plugin.engine.drafts import key_drafts
+from dipmark_vllm.plugin.engine.startup import warn_of_slow_drafts
+from dipmark_vllm.plugin.log import logger
+from dipmark_vllm.plugin.processor import DipmarkProcessor
+from dipmark_vllm.plugin.variables import wants_keyed_drafts
+from dipmark_vllm.plugin.vllm_internals.worker import ModelRunner, worker_class
+
+_MISFITS = (DipmarkError, ImportError)
 
 
-class Worker(VllmWorker):
+class Worker(worker_class()):  # type: ignore[misc]
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
-        sampler = getattr(self.model_runner, "sampler", None)
-        last_processor = getattr(sampler, "logits_processors", [None])[-1]
-        if (marker := getattr(last_processor, "marker", None)) is None:
+        runner = ModelRunner(self)
+        processor = runner.last_processor()
+        if not (isinstance(processor, DipmarkProcessor) and processor.is_active):
             return
-        self._install_sampler(sampler, marker)
-        if self.vllm_config.speculative_config is not None and os.environ.get(KEYED_DRAFTS_VARIABLE) == "1":
-            self._install_keyed_drafts(marker)
+        has_fast_path = _try_fast_path(runner, processor)
+        if runner.config.speculative_config is not None and wants_keyed_drafts():
+            _try_keyed_drafts(runner, processor, has_fast_path)
 
-    def _install_sampler(self, sampler: Any, marker: Marker) -> None:
-        if not vllm_internals.is_known_sampler(sampler):
-            logger.warning("DiPmark does not know this sampler, and marks through the slower logits path.")
-            return
-        self_test(self.vllm_config, marker, MarkingSampler)
-        vllm_internals.replace_sampler(self.model_runner, MarkingSampler(sampler, marker))
-        logger.info("DiPmark hands its tokens straight to the sampler.")
 
-    def _install_keyed_drafts(self, marker: Marker) -> None:
-        speculator = self.model_runner.speculator
-        obstacle = obstacle_to_keying(speculator, self.vllm_config.speculative_config)
-        if not isinstance(self.model_runner.sampler, MarkingSampler):
-            obstacle = "only DiPmark's own sampler tells vLLM the temperature at which they are drawn"
-        if obstacle:
-            logger.warning("DiPmark's keyed drafts stay off: %s.", obstacle)
-            warn_of_slow_drafts(self.vllm_config)
-            return
-        KeyedDrafts(speculator, marker)
-        logger.info("DiPmark's keyed drafts are on.")
+def _try_fast_path(runner: ModelRunner, processor: DipmarkProcessor) -> bool:
+    try:
+        from dipmark_vllm.plugin.engine.sampler import MarkingSampler
+        from dipmark_vllm.plugin.engine.self_test import SelfTest
+
+        sampler = MarkingSampler(runner.current_sampler(), processor)
+        SelfTest(runner.config, processor, MarkingSampler).check_serving()
+        runner.replace_sampler(sampler)
+    except _MISFITS as misfit:
+        logger.warning("DiPmark marks through the slower logits path. %s", misfit)
+        return False
+    logger.info("DiPmark hands its tokens straight to the sampler.")
+    return True
+
+
+def _try_keyed_drafts(runner: ModelRunner, processor: DipmarkProcessor, has_fast_path: bool) -> None:
+    try:
+        from dipmark_vllm.plugin.engine.self_test import SelfTest
+        from dipmark_vllm.plugin.vllm_internals.drafting import Speculator
+
+        speculator = Speculator(runner.current_speculator())
+        if obstacle := speculator.obstacle() or _obstacle_to_verifying(runner, has_fast_path):
+            raise DipmarkError(f"They cannot be used, because {obstacle}.")
+        SelfTest(runner.config, processor).check_drafting(speculator)
+    except _MISFITS as misfit:
+        logger.warning("DiPmark's keyed drafts stay off. %s", misfit)
+        warn_of_slow_drafts(runner.config)
+        return
+    key_drafts(speculator, processor)
+    logger.info("DiPmark's keyed drafts are on.")
+
+
+def _obstacle_to_verifying(runner: ModelRunner, has_fast_path: bool) -> str | None:
+    """Verification divides by the draft's probabilities, at the temperature that vLLM believes it had."""
+    if not has_fast_path:
+        return "only the fast path tells vLLM the temperature of a raised request"
+    if runner.config.speculative_config.draft_temperature_scale not in (None, 1.0):
+        return "draft_temperature_scale is set"
+    return None

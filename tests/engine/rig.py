@@ -13,7 +13,6 @@ from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.launch.device import CPU_SETTINGS, GPU_WORKER
 from dipmark_vllm.plugin.deciding import policy
 from dipmark_vllm.plugin.deciding.decision import stamp
-from dipmark_vllm.plugin.engine_keys import HeldKeys
 from tests.draw.rig import DEVICE, ON_GPU, secret
 
 if not ON_GPU:
@@ -23,9 +22,10 @@ from vllm import LLM, SamplingParams
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from dipmark_vllm.plugin.engine.marker import Marker
+from dipmark_vllm.plugin.engine.marking import HeldKeys, Marking
 from dipmark_vllm.plugin.engine.sampler import MarkingSampler
-from dipmark_vllm.plugin.engine.sampler_rig import SamplerRig
+from dipmark_vllm.plugin.processor import DipmarkProcessor
+from dipmark_vllm.plugin.vllm_internals.rig import SamplerRig
 
 TINY = {
     "vocab_size": 1024,
@@ -61,7 +61,7 @@ def validated(**settings):
 
 
 def decide_unstamped(params):
-    return policy.decide_unchecked(params, keyring())
+    return policy.decide(params, keyring(), policy.UNVALIDATED)
 
 
 def sampler_rig(path, params, replies, vocab, use_kernels=False):
@@ -70,9 +70,10 @@ def sampler_rig(path, params, replies, vocab, use_kernels=False):
     def make_sampler(states, **arguments):
         if path == "vllm":
             return Sampler(**arguments)
-        marker = Marker(decide_unstamped, HeldKeys(keyring().config), states, use_kernels=use_kernels)
-        sampler = Sampler(custom_logits_processors=[marker], **arguments)
-        return MarkingSampler(sampler, marker) if path == "fast" else sampler
+        marking = Marking(HeldKeys(keyring().config), decide_unstamped, use_kernels=use_kernels)
+        processor = DipmarkProcessor(config, states, marking)
+        sampler = Sampler(custom_logits_processors=[processor], **arguments)
+        return MarkingSampler(sampler, processor) if path == "fast" else sampler
 
     config = SimpleNamespace(speculative_config=None, reasoning_config=None)
     return SamplerRig(config, params, replies, vocab, torch.device(DEVICE), make_sampler)
@@ -106,17 +107,17 @@ class DrawRecorder:
     """A worker extension that shows what each rank drew, which the text alone would not."""
 
     def record_draws(self, go_astray=False):
-        marker = self.model_runner.sampler.logits_processors[-1].marker
+        processor = self.model_runner.sampler.logits_processors[-1]
         if go_astray:
-            marker._seeds.random(self.rank)
-        self.draws, draw = [], type(marker.drawer).draw
+            processor._seeds.random(self.rank)
+        self.draws, draw = [], type(processor.drawer).draw
 
         def recording(*arguments):
-            drawn = draw(marker.drawer, *arguments)
+            drawn = draw(processor.drawer, *arguments)
             self.draws.append(drawn.tolist())
             return drawn
 
-        marker.drawer.draw = recording
+        processor.drawer.draw = recording
 
     def recorded_draws(self):
         return self.draws

@@ -134,7 +134,7 @@ def test_no_number_that_passes_validation_stops_the_sampler():
     passed = [SamplingParams(**settings) for settings in extreme_settings() if passes_validation(settings)]
     msgspec.msgpack.encode(passed)  # as on the way to the engine
     rig = sampler_rig("vllm", passed, [[1]] * len(passed), 50)
-    tokens = rig.sample(torch.zeros(len(passed), 50, device=DEVICE))
+    tokens = rig.next_tokens(torch.zeros(len(passed), 50, device=DEVICE))
     assert len(passed) > 10 and ((tokens >= 0) & (tokens < 50)).all()
     with pytest.raises(OverflowError):  # the control
         sampler_rig("vllm", [SamplingParams(seed=2**64 - 1)], [[1]], 50)
@@ -149,7 +149,7 @@ def test_a_request_that_skipped_validation_never_gets_a_tenants_key():
 
     def key_for(active, **settings):
         config = KeyConfig(format=1, active=active, keys=keys, tenants={"acme": Tenant()}, policy="required")
-        return policy.decide_unchecked(SamplingParams(**settings), Keyring.select(config)).key_id
+        return policy.decide(SamplingParams(**settings), Keyring.select(config), policy.UNVALIDATED).key_id
 
     assert key_for(["main", "other"], extra_args={"dipmark_key": "main"}, watermarking=False) == "other"
     assert key_for(["main"]) is None

@@ -131,7 +131,7 @@ def test_a_mixed_batch(path, mix, use_kernels):
     )
     logits = torch.tensor(logits, device=DEVICE).float()
 
-    expected = sampler_rig("vllm", params, replies, VOCAB).sample(logits.clone()).tolist()
+    expected = sampler_rig("vllm", params, replies, VOCAB).next_tokens(logits.clone()).tolist()
     for row, each in enumerate(params):
         if settings[row] in MARKED:
             watermark = KEYS[each.extra_args.get("dipmark_key", "main")].watermark
@@ -142,7 +142,7 @@ def test_a_mixed_batch(path, mix, use_kernels):
             )
     raw, rig = logits.clone(), sampler_rig(path, params, replies, VOCAB, use_kernels)
     processed = rig.sampler.needs_logits_processing.copy()
-    assert rig.sample(logits).tolist() == expected
+    assert rig.next_tokens(logits).tolist() == expected
     assert (rig.sampler.needs_logits_processing == processed).all()  # a step with drafts relies on it
     assert torch.equal(logits, raw)  # raw logprobs are taken from these
     assert [repr(each) for each in params] == sent
@@ -154,7 +154,7 @@ def test_a_batch_without_a_marked_request_launches_nothing(path):
         path, [validated(watermarking=False, top_k=5), validated(temperature=0)], [[1], [2]], VOCAB
     )
     rig.sampler.logits_processors[-1].drawer = None
-    assert rig.sample(torch.tensor(np.tile(LOGITS, (2, 1)), device=DEVICE))[1] == 17
+    assert rig.next_tokens(torch.tensor(np.tile(LOGITS, (2, 1)), device=DEVICE))[1] == 17
 
 
 @pytest.mark.gpu
@@ -164,11 +164,11 @@ def test_a_step_never_waits_for_the_gpu(path, mix):
     params = [validated(**each) for each in MIXES[mix]]
     rig = sampler_rig(path, params, [[1, 2, 3]] * len(params), VOCAB)
     logits = torch.tensor(np.tile(LOGITS, (len(params), 1)), device=DEVICE)
-    expected = rig.sample(logits)
+    expected = rig.next_tokens(logits)
     torch.cuda.set_sync_debug_mode("error")
     try:
         rig.sampler.apply_staged_writes()
-        again = rig.sample(logits)
+        again = rig.next_tokens(logits)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(again, expected)
@@ -179,12 +179,12 @@ def test_a_large_history_lives_in_host_memory(monkeypatch):
     monkeypatch.setattr(triton_drawer, "MAX_DEVICE_HISTORY_BYTES", 0)
     first_visit, second_visit = [4, 5, 6, 7, 8, 9], [7, 8, 9, 7, 8, 9]
     rig = sampler_rig("fast", [validated(seed=0)] * 2, [first_visit, second_visit], 200, use_kernels=True)
-    drawn = rig.sample(torch.zeros(2, 200, device=DEVICE)).tolist()
+    drawn = rig.next_tokens(torch.zeros(2, 200, device=DEVICE)).tolist()
 
     each = Request(KEYS["main"].watermark, Sampling(), 0, 1)
     assert drawn == [each.next_token(np.zeros(200), 6, key) for key in ([7, 8, 9], None)]
     assert drawn[0] != drawn[1]
-    assert rig.sampler.logits_processors[-1]._pinned.gpu.any()
+    assert rig.sampler.logits_processors[-1].drawer.host_memory.owners[0].gpu.any()
 
 
 @pytest.mark.parametrize("use_kernels", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -199,6 +199,6 @@ def test_logits_of_another_width_than_the_vocabulary(columns, path, use_kernels)
     each = Request(KEYS["main"].watermark, Sampling(top_k=50), 0, 1)
     expected = each.next_token(np.zeros(min(columns, VOCAB)), 3, [7, 8, 9])
 
-    assert rig.sample(logits).tolist() == [expected] * 2
+    assert rig.next_tokens(logits).tolist() == [expected] * 2
     for_verification = rig.sampler.apply_sampling_params(logits, *rig.layout)
     assert (for_verification != -torch.inf).nonzero().tolist() == [[0, expected], [1, expected]]

@@ -1,18 +1,28 @@
 """Set-ups that must be refused, on vLLM's real config objects."""
 
 import importlib
+from types import SimpleNamespace
 
 import pytest
 from vllm import EngineArgs
+from vllm.platforms import current_platform
+from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.worker.gpu.sample import logits_processor
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from dipmark_vllm import DipmarkError
+from dipmark_vllm.plugin import worker
+from dipmark_vllm.plugin.deciding import validation
+from dipmark_vllm.plugin.deciding.decision import stamped
 from dipmark_vllm.plugin.engine import startup
 from dipmark_vllm.plugin.engine.sampler import MarkingSampler
 from dipmark_vllm.plugin.processor import DipmarkProcessor
+from dipmark_vllm.plugin.vllm_internals.server import EngineClient
 from tests.engine.rig import SamplingParams, engine
 from tests.engine.test_engine import assert_follows_reference
+from tests.support import write_config
 
 pytestmark = pytest.mark.slow
 
@@ -65,9 +75,9 @@ def test_the_rust_front_end_is_refused(model, monkeypatch):
 
 
 def test_the_standalone_cpu_runner_is_refused(model, monkeypatch):
-    monkeypatch.setattr(type(startup.current_platform), "uses_standalone_cpu_model_runner", lambda *_: True)
+    monkeypatch.setattr(type(current_platform), "uses_standalone_cpu_model_runner", lambda *_: True)
     with pytest.raises(DipmarkError, match="standalone CPU runner"):
-        startup.prepare_process()
+        importlib.import_module("dipmark_vllm.plugin.entry")._load()
 
 
 def test_a_refusal_stops_the_engine(model):
@@ -89,11 +99,89 @@ def test_the_self_test_catches_a_sampler_that_scales_before_processors(model, mo
         pass
 
 
-def test_the_self_test_runs_the_fast_path(model, monkeypatch):
+@pytest.fixture
+def warnings(monkeypatch):
+    logged = []
+    monkeypatch.setattr(
+        worker.logger, "warning", lambda message, *values, **_: logged.append(message % values)
+    )
+    return logged
+
+
+def with_one_more_parameter(monkeypatch):
+    def sample_random(self, *arguments, one_more=None):
+        return original(self, *arguments)
+
+    original = Sampler._sample_random
+    monkeypatch.setattr(Sampler, "_sample_random", sample_random)
+    return "sample_random takes"
+
+
+def with_a_wrong_fast_path(monkeypatch):
     draw = MarkingSampler._draw
     monkeypatch.setattr(MarkingSampler, "_draw", lambda self, logits, layout: draw(self, -logits, layout))
-    with pytest.raises(DipmarkError, match="self-test failed"), engine(model):
+    return "self-test failed"
+
+
+@pytest.mark.parametrize("change", [with_one_more_parameter, with_a_wrong_fast_path])
+def test_a_fast_path_that_does_not_fit_gives_way_to_the_plain_one(model, change, monkeypatch, warnings):
+    cause = change(monkeypatch)
+    with engine(model) as llm:
+        assert llm.collective_rpc(lambda worker: type(worker.model_runner.sampler)) == [Sampler]
+        assert_follows_reference(llm, count=1, length=12)
+    assert any("slower logits path" in line and cause in line for line in warnings)
+
+
+def test_the_self_test_catches_a_verification_that_ignores_processors(model, monkeypatch):
+    def verifying_raw_logits(self, logits, *arguments, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(self.sampler, "apply_sampling_params", lambda logits, *_: logits)
+            return verify(self, logits, *arguments, **options)
+
+    verify = rejection_sampler.RejectionSampler._verify
+    monkeypatch.setattr(rejection_sampler.RejectionSampler, "_verify", verifying_raw_logits)
+    with (
+        pytest.raises(DipmarkError, match="verification of drafts gave"),
+        engine(model, speculative_config=NGRAM),
+    ):
         pass
+
+
+def test_keyed_drafts_stay_off_where_the_drafter_has_changed(model, monkeypatch, warnings):
+    def sample_draft(
+        self, hidden_states, sample_src_positions, idx_mapping, temperature, seeds, draft_step, draft_logits
+    ):
+        return self.compute_draft_logits(-hidden_states, 0).argmax(-1)
+
+    monkeypatch.setattr(DraftModelSpeculator, "sample_draft", sample_draft)
+    monkeypatch.setenv("DIPMARK_KEYED_DRAFTS", "1")
+    speculation = {"method": "draft_model", "model": str(model), "num_speculative_tokens": 2}
+    with engine(model, speculative_config=speculation) as llm:
+        assert_follows_reference(llm, count=1, length=6)
+    assert any("keyed drafts stay off" in line and "drafter gave other" in line for line in warnings)
+
+
+def test_where_the_engine_cannot_be_found_no_key_is_guessed(tmp_path, monkeypatch):
+    """No frame of this test belongs to an engine."""
+    params = SamplingParams()
+    monkeypatch.setenv("DIPMARK_CONFIG", str(write_config(tmp_path / "one.toml")))
+    validation.validate(params)
+    assert stamped(params).key_id == "main"
+
+    keys = {"main": {}, "other": {"tokenizer": "another/model"}}
+    monkeypatch.setenv("DIPMARK_CONFIG", str(write_config(tmp_path / "two.toml", keys)))
+    with pytest.raises(DipmarkError, match="which model a request is for"):
+        validation.validate(SamplingParams())
+
+
+def test_an_engine_client_that_has_changed_stops_the_server():
+    parts = {"vllm_config": None, "engine_core": None, "renderer": None, "add_request": AsyncLLM.add_request}
+    client = SimpleNamespace(**parts, generate=AsyncLLM.generate)
+    assert EngineClient(client).intercept(print, print) == (AsyncLLM.generate, AsyncLLM.add_request)
+
+    client = SimpleNamespace(**parts, generate=lambda request_id, prompt, sampling_params: None)
+    with pytest.raises(DipmarkError, match=r"takes \(request_id, prompt"):
+        EngineClient(client).intercept(print, print)
 
 
 def test_the_advice_on_order_names_a_processor_that_the_model_appends(model):

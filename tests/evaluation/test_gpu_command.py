@@ -84,4 +84,4 @@ def test_the_step_benchmark_drives_each_sampler(arm):
     rig = sampler_step.make_rig(arm, sampler_step.Cell(500, "top-p", "peaked", 2, marked="half"))
     logits = torch.zeros(2, 500, device=sampler_step.DEVICE)
     logits[:, 7] = 50
-    assert rig.sample(logits).tolist() == [7, 7]
+    assert rig.next_tokens(logits).tolist() == [7, 7]

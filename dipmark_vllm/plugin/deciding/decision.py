@@ -5,6 +5,7 @@ is `bytes`, which no JSON or protobuf request can hold. So a client cannot forge
 """
 
 import json
+from copy import copy
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
@@ -44,9 +45,6 @@ class Refusal(ValueError):
         self.status = status
 
 
-UNKNOWN_SENDER = Refusal("unknown_tenant", "The API key is missing or wrong, or the tenant is unknown.", 401)
-
-
 def stamp(params: "SamplingParams", decision: Decision | None) -> None:
     """None removes any stamp."""
     # A new dict: the old one may be the caller's, or shared with a shallow clone.
@@ -59,6 +57,20 @@ def stamp(params: "SamplingParams", decision: Decision | None) -> None:
 def stamped(params: "SamplingParams") -> Decision | None:
     value = (params.extra_args or {}).get(STAMP)
     return _parsed(value) if isinstance(value, bytes) else None
+
+
+def final_decision(params: "SamplingParams") -> Decision | None:
+    decision = stamped(params)
+    return decision if decision is not None and decision.is_final else None
+
+
+def as_decided(params: "SamplingParams", decision: Decision) -> "SamplingParams":
+    """A stamped copy, with any raised settings in place of the request's own."""
+    decided = copy(params)
+    for name, value in decision.raised.items():
+        setattr(decided, name, value)
+    stamp(decided, decision)
+    return decided
 
 
 @lru_cache(256)

@@ -7,10 +7,9 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
-from vllm import envs
 
-from dipmark_vllm.plugin import vllm_internals
 from dipmark_vllm.plugin.deciding.decision import Refusal
+from dipmark_vllm.plugin.vllm_internals.process import sampler_limits
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
@@ -45,17 +44,18 @@ def _check_numbers(params: "SamplingParams") -> None:
 
 
 def _check_lengths(params: "SamplingParams") -> None:
+    limits = sampler_limits()
     if params.logit_bias:
-        _check_length(params.logit_bias, "logit_bias", vllm_internals.MAX_NUM_LOGIT_BIAS_TOKENS)
+        _check_length(params.logit_bias, "logit_bias", limits.logit_bias)
     if params.allowed_token_ids:
-        _check_length(params.allowed_token_ids, "allowed_token_ids", vllm_internals.MAX_NUM_ALLOWED_TOKEN_IDS)
+        _check_length(params.allowed_token_ids, "allowed_token_ids", limits.allowed_token_ids)
     if params.min_tokens and params.all_stop_token_ids:
-        limit = vllm_internals.MAX_NUM_STOP_TOKEN_IDS - _MODEL_STOP_TOKENS
+        limit = limits.stop_token_ids - _MODEL_STOP_TOKENS
         _check_length(params.all_stop_token_ids, "With min_tokens, stop_token_ids", limit)
     if words := params.bad_words_token_ids:  # only a request that brings whole params has them this early
         tokens = [token for word in words for token in word]
-        _check_length(words, "bad_words", envs.VLLM_MAX_NUM_BAD_WORDS)
-        _check_length(tokens, "In tokens, bad_words", envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS)
+        _check_length(words, "bad_words", limits.bad_words)
+        _check_length(tokens, "In tokens, bad_words", limits.bad_word_tokens)
 
 
 def _check_range(value: float | None, name: str, lowest: float, highest: float) -> None:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from dipmark_vllm.errors import ConfigError
-from dipmark_vllm.keys.config import CONFIG_VARIABLE, Floor, Policy
+from dipmark_vllm.keys.config import Floor, Policy
 from dipmark_vllm.keys.keyring import Keyring
-from dipmark_vllm.plugin.deciding.decision import STAMP, Decision, Outcome, Refusal
+from dipmark_vllm.plugin.deciding.decision import STAMP, Decision, Outcome, Refusal, final_decision
 from dipmark_vllm.plugin.deciding.floor import Obstacle, no_choice, raised_settings
+from dipmark_vllm.plugin.deciding.limits import check_sampler_limits
 from dipmark_vllm.scheme import Watermark
 
 if TYPE_CHECKING:
@@ -28,12 +29,29 @@ _SHORTEST_CONTINUATION_WINDOWS = 4
 @dataclass(frozen=True)
 class Caller:
     tenant: str | None = None
-    # It parses the request's body, so it is asked only where it matters.
+    refusal: Refusal | None = None  # why it may not generate at all
+    # These two parse the request's body, so they are asked only where it matters.
     continues_a_reply: Callable[[], bool] = lambda: False
+    misplaced_argument: Callable[[], str | None] = lambda: None
+    can_be_refused: bool = True
+
+
+# A request that reached the engine without validation: warm-up, a prebuilt one, or a foreign front end's.
+# An exception there would let a client stop the engine.
+UNVALIDATED = Caller(can_be_refused=False)
 
 
 def decide(params: "SamplingParams", keyring: Keyring, caller: Caller = Caller()) -> Decision:
-    """Raises Refusal."""
+    """The one place where a request is decided, whichever way it came. Raises Refusal."""
+    if earlier := final_decision(params):
+        return earlier
+    if not caller.can_be_refused:
+        return _without_refusing(params, keyring)
+    _require_admissible(params, caller)
+    return _by_policy(params, keyring, caller)
+
+
+def _by_policy(params: "SamplingParams", keyring: Keyring, caller: Caller) -> Decision:
     named = _named_key(params, keyring, caller.tenant)
     policy = keyring.policy_of(caller.tenant)
     window = _window(keyring, named, caller.tenant)
@@ -68,33 +86,34 @@ def decide(params: "SamplingParams", keyring: Keyring, caller: Caller = Caller()
     return _drawn(Outcome.BELOW_FLOOR, setting, keyring, named, caller)
 
 
-def decide_unchecked(params: "SamplingParams", keyring: Keyring) -> Decision:
-    """For what reaches the engine without validation: warm-up, prebuilt requests and a foreign front end.
-
-    Nobody has said who is asking, and vLLM has overwritten the toggle. Nothing can be refused here, as an
-    exception would let a client stop the engine. So the request gets what a plain one would.
-    """
+def _without_refusing(params: "SamplingParams", keyring: Keyring) -> Decision:
+    """vLLM has overwritten the toggle by now. What would be refused is served as a plain request would be."""
     silent = copy(params)
     silent.watermarking = None
     with suppress(Refusal):
-        return decide(silent, keyring)
+        return _by_policy(silent, keyring, Caller())
 
     silent.extra_args = None
     lenient = keyring.config.model_copy(update={"policy": "always", "short_requests": "serve"})
     try:
-        return decide(silent, replace(keyring, config=lenient))
+        return _by_policy(silent, replace(keyring, config=lenient), Caller())
     except Refusal as refusal:  # no shared key is active, and a tenant's would accuse that tenant
         return Decision(Outcome.UNMARKABLE, refusal.reason)
 
 
-def refuse_without_config(params: "SamplingParams", has_other_watermark: bool) -> None:
-    names_a_key = KEY_ARGUMENT in (params.extra_args or {})
-    if names_a_key or (params.watermarking is True and not has_other_watermark):
-        message = f"The request asks for a watermark, but the server was started without {CONFIG_VARIABLE}."
-        raise Refusal("no_config", message)
+def _require_admissible(params: "SamplingParams", caller: Caller) -> None:
+    if (refusal := caller.refusal) is not None:
+        raise Refusal(refusal.reason, str(refusal), refusal.status)  # a shared one would pile up tracebacks
+    if name := caller.misplaced_argument():
+        raise Refusal(
+            "misplaced_argument",
+            f'{name:.40} has no effect at the top of the request. Name a key as "vllm_xargs": '
+            f'{{"{KEY_ARGUMENT}": ID}}, and turn the mark on or off with "watermarking".',
+        )
+    check_sampler_limits(params)
 
 
-def is_scoring(params: "SamplingParams") -> bool:
+def _is_scoring(params: "SamplingParams") -> bool:
     wants_logprobs = params.prompt_logprobs is not None or bool(params.logprob_token_ids)
     return params.max_tokens == 1 and wants_logprobs
 
@@ -125,7 +144,7 @@ def _short(params: "SamplingParams", keyring: Keyring) -> Decision:
     if keyring.config.short_requests == "refuse":
         raise Refusal("short", "This server refuses requests that are too short to mark. Raise max_tokens.")
     return (
-        Decision(Outcome.SCORING, "scoring") if is_scoring(params) else Decision(Outcome.UNMARKABLE, "short")
+        Decision(Outcome.SCORING, "scoring") if _is_scoring(params) else Decision(Outcome.UNMARKABLE, "short")
     )
 
 

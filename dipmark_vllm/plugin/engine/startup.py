@@ -1,107 +1,80 @@
 """What must hold before the first request. A set-up that would mark wrongly, or not at all, stops here."""
 
-import logging
-import os
 from collections.abc import Iterator
 from functools import partial
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
-from vllm import envs
+from vllm import SamplingParams, envs
 from vllm.config import VllmConfig
-from vllm.logger import init_logger
-from vllm.platforms import current_platform
 
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.keys.config import config_path
-from dipmark_vllm.plugin import vllm_internals
+from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.plugin.deciding import policy
 from dipmark_vllm.plugin.deciding.decision import Decision
-from dipmark_vllm.plugin.engine_keys import (
-    PROOF_METHOD,
-    ModelKeys,
-    first_keyring,
-    held_keys,
-    is_configured,
-    prove_keys,
-    served_tokenizer,
-)
-from dipmark_vllm.plugin.variables import KEYED_DRAFTS_VARIABLE, ray_variables
+from dipmark_vllm.plugin.deciding.keys import ModelKeys, first_keyring
+from dipmark_vllm.plugin.engine.marking import Marking, held_keys, prove_keys
+from dipmark_vllm.plugin.log import logger
+from dipmark_vllm.plugin.variables import PROOF_METHOD, is_configured, wants_keyed_drafts
+from dipmark_vllm.plugin.vllm_internals.process import add_worker_method
 
 if TYPE_CHECKING:
-    from vllm import SamplingParams
-    from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcRequestState
-
-    from dipmark_vllm.plugin.engine.marker import Marker
-
-logger = init_logger("vllm.dipmark")  # under vLLM's name, so that its log settings apply
+    from dipmark_vllm.plugin.processor import DipmarkProcessor
 
 PROCESSOR = "dipmark_vllm.plugin.processor:DipmarkProcessor"
 _EXACT_VERIFICATION = ("standard", "block")
 
 
-def prepare_process() -> None:
-    """Runs wherever the entry point loads, which includes set-ups that never construct a processor."""
-    if not is_configured():
-        return
-    held_keys()  # a broken config stops vLLM at once
-    if current_platform.uses_standalone_cpu_model_runner():
-        raise _refusal("vLLM's standalone CPU runner ignores logits processors; install Triton")
-    os.environ.update(ray_variables(os.environ))
-    # vLLM speaks of its own watermark, and would tell the operator that marked requests are not.
-    logging.getLogger("vllm.config.vllm").addFilter(
-        lambda record: "the engine has no watermark configuration" not in str(record.msg)
+def marking_for(vllm_config: VllmConfig, is_entry_point: bool) -> Marking | None:
+    """Runs in every worker. None where this processor has nothing to mark."""
+    add_worker_method(PROOF_METHOD, prove_keys)
+    is_listed_last = _listed_processors(vllm_config)[-1:] == [PROCESSOR]
+    if not is_configured() or (is_entry_point and is_listed_last):
+        return None
+    from dipmark_vllm.plugin.vllm_internals.worker import is_last_pipeline_stage
+
+    if causes := list(incompatibilities(vllm_config)):
+        raise refusal_to_start("; ".join(causes))
+    model_keys = ModelKeys(vllm_config)
+    if not is_last_pipeline_stage():
+        return None
+    return Marking(
+        held_keys(),
+        partial(_decide_unstamped, model_keys),
+        entropy=(vllm_config.model_config.seed or 0, vllm_config.parallel_config.data_parallel_index),
+        rows_per_request=1 + vllm_config.num_spec_tokens_for_verification,
     )
 
 
-def is_listed_last(vllm_config: VllmConfig) -> bool:
-    return _listed_processors(vllm_config)[-1:] == [PROCESSOR]
+def prove_and_warm_up(vllm_config: VllmConfig, processor: "DipmarkProcessor") -> None:
+    from dipmark_vllm.plugin.engine.self_test import SelfTest, warm_up
 
-
-def start_marker(vllm_config: VllmConfig, states: "LogitsProcRequestState") -> "Marker | None":
-    """Runs in every worker. None where this one has nothing to mark."""
-    vllm_internals.add_worker_method(PROOF_METHOD, prove_keys)
-    if not is_configured():
-        return None
-    from dipmark_vllm.plugin.engine.marker import Marker
-    from dipmark_vllm.plugin.engine.self_test import self_test, warm_up
-
-    if causes := list(incompatibilities(vllm_config)):
-        raise _refusal("; ".join(causes))
-    keyring = first_keyring(vllm_config)
-    if not vllm_internals.get_pp_group().is_last_rank:
-        return None
-
-    model = vllm_config.model_config
-    entropy = model.seed or 0, vllm_config.parallel_config.data_parallel_index
-    rows_per_request = 1 + vllm_config.num_spec_tokens_for_verification
-    model_keys = ModelKeys(config_path(), served_tokenizer(vllm_config))
-    marker = Marker(partial(_decide_unstamped, model_keys), held_keys(), states, entropy, rows_per_request)
-    self_test(vllm_config, marker)
-    warm_up(marker, {model.dtype, model.head_dtype})
-
-    for tenant, key_id in keyring.active.items():
-        key = keyring.keys[key_id]
-        whom = "" if tenant is None else f" for tenant {tenant}"
-        settings = (
-            f"key {key_id} ({key.scheme}, fingerprint {key.fingerprint}), policy {keyring.policy_of(tenant)}"
-        )
-        logger.info("DiPmark is on%s: %s.", whom, settings)
+    SelfTest(vllm_config, processor).check_serving()
+    warm_up(processor, {vllm_config.model_config.dtype, vllm_config.model_config.head_dtype})
+    _log_active_keys(first_keyring(vllm_config))
     has_our_worker = vllm_config.parallel_config.worker_cls.startswith("dipmark_vllm.")
-    if not (has_our_worker and os.environ.get(KEYED_DRAFTS_VARIABLE) == "1"):
+    if not (has_our_worker and wants_keyed_drafts()):
         warn_of_slow_drafts(vllm_config)
-    return marker
 
 
-def _decide_unstamped(keys: ModelKeys, params: "SamplingParams") -> Decision:
-    decision = policy.decide_unchecked(params, keys.latest())
+def _decide_unstamped(keys: ModelKeys, params: SamplingParams) -> Decision:
+    from dipmark_vllm.plugin.vllm_internals.worker import first_ranks
+
+    decision = policy.decide(params, keys.latest(), policy.UNVALIDATED)
     if decision.reason == "no_key":
         logger.warning_once(
             "DiPmark has no active key outside the tenants', so it cannot mark requests that skip "
             "validation. vLLM's own warm-up is among them."
         )
-    # Ranks may see a changing file at different moments, so the first one's decision counts.
-    return vllm_internals.get_tp_group().broadcast_object(decision)
+    return first_ranks(decision)  # ranks may see a changing file at different moments
+
+
+def _log_active_keys(keyring: Keyring) -> None:
+    for tenant, key_id in keyring.active.items():
+        key = keyring.keys[key_id]
+        whom = "" if tenant is None else f" for tenant {tenant}"
+        described = f"key {key_id} ({key.scheme}, fingerprint {key.fingerprint})"
+        logger.info("DiPmark is on%s: %s, policy %s.", whom, described, keyring.policy_of(tenant))
 
 
 def warn_of_slow_drafts(vllm_config: VllmConfig) -> None:
@@ -157,5 +130,5 @@ def _listed_processors(vllm_config: VllmConfig) -> list[str]:
     return [each if isinstance(each, str) else f"{each.__module__}:{each.__qualname__}" for each in listed]
 
 
-def _refusal(cause: str) -> DipmarkError:
+def refusal_to_start(cause: str) -> DipmarkError:
     return DipmarkError(f"DiPmark cannot mark text in this set-up: {cause}.")

@@ -7,11 +7,12 @@ from starlette.datastructures import Headers
 
 from dipmark_vllm.keys.access import bearer_token, digest_of, names_by_digest
 from dipmark_vllm.keys.config import KeyConfig
-from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.deciding.decision import UNKNOWN_SENDER, Refusal
+from dipmark_vllm.plugin.deciding.decision import Refusal
+from dipmark_vllm.plugin.vllm_internals import routes
 
 STATUS_ROUTE = "/v1/watermark"
 
+_UNKNOWN = Refusal("unknown_tenant", "The API key is missing or wrong, or the tenant is unknown.", 401)
 _REVOKED = Refusal("revoked", "This tenant's access was revoked.", 401)
 _NOT_FOR_TENANTS = Refusal(
     "forbidden", "A tenant may not use this route. It needs the operator's API key.", 403
@@ -24,11 +25,11 @@ class Sender(NamedTuple):
 
     def refusal_at(self, path: str) -> Refusal | None:
         """Rights are lists, so a route that a newer vLLM adds is the operator's alone."""
-        if vllm_internals.is_public_route(path):
+        if routes.is_public(path):
             return None
         if self.refusal is not None or self.tenant is None:
             return self.refusal
-        is_allowed = path == STATUS_ROUTE or vllm_internals.is_client_route(path)
+        is_allowed = path == STATUS_ROUTE or routes.is_for_clients(path)
         return None if is_allowed else _NOT_FOR_TENANTS
 
 
@@ -47,7 +48,7 @@ class Access:
         if digest in self._tenant_by_digest:
             return _tenant(self._tenant_by_digest[digest], config)
         if digest not in self._operator_digests:
-            return Sender(refusal=UNKNOWN_SENDER)
+            return Sender(refusal=_UNKNOWN)
 
         claims = [(header, name) for header in self._gateway_headers for name in headers.getlist(header)]
         if not claims:
@@ -56,7 +57,7 @@ class Access:
         # the header, the gateway's tenants must not pass for the operator.
         header, name = claims[0]
         is_trusted = len(claims) == 1 and header == (config.trusted_tenant_header or "").lower()
-        return _tenant(name, config) if is_trusted else Sender(refusal=UNKNOWN_SENDER)
+        return _tenant(name, config) if is_trusted else Sender(refusal=_UNKNOWN)
 
     def _follow(self, config: KeyConfig) -> None:
         self._config = config
@@ -76,5 +77,5 @@ def gateway_problem(config: KeyConfig, operator_keys: Sequence[str]) -> str | No
 
 def _tenant(name: str, config: KeyConfig) -> Sender:
     if name not in config.tenants:
-        return Sender(refusal=UNKNOWN_SENDER)
+        return Sender(refusal=_UNKNOWN)
     return Sender(name, _REVOKED if config.tenants[name].revoked else None)

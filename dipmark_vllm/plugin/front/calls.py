@@ -10,6 +10,8 @@ from typing import Any
 
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.plugin.deciding.decision import Decision, Refusal
+from dipmark_vllm.plugin.deciding.policy import Caller
+from dipmark_vllm.plugin.vllm_internals import routes
 
 _CONTINUE = "continue_final_message"
 
@@ -19,11 +21,15 @@ class Call:
     keyring: Keyring  # as it stood on arrival, so that one response has one key
     path: str
     tenant: str | None = None
-    is_known: bool = True  # whether its sender may generate
+    sender_refusal: Refusal | None = None  # why its sender may not generate
     body: list[bytes] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     refusal: Refusal | None = None
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # the engine has accepted it, or never will
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.tenant, self.sender_refusal, self.continues_a_reply, self.misplaced_argument)
 
     def refuse(self, refusal: Refusal) -> None:
         self.refusal = self.refusal or refusal
@@ -44,9 +50,9 @@ class Call:
             isinstance(template_options, dict) and template_options.get(_CONTINUE)
         ):
             return True
-        # Chat completions start a new turn unless told otherwise. The other routes go on with the last one.
         starts_a_turn = self._fields.get("add_generation_prompt", True) is True
-        if "/chat/completions" in self.path and (starts_a_turn or "prompt_logprobs" in self._fields):
+        is_scored = "prompt_logprobs" in self._fields
+        if routes.starts_a_turn_by_default(self.path) and (starts_a_turn or is_scored):
             return False
         return any(isinstance(turn, dict) and turn.get("role") == "assistant" for turn in self._last_turns())
 

@@ -11,13 +11,14 @@ from vllm import SamplingParams
 from dipmark_vllm.models.base import RIVALS, LanguageModel, ModelError, Piece, Predictions, Prompt
 from dipmark_vllm.models.remote import from_logprobs
 from dipmark_vllm.plugin.deciding.decision import Decision, Outcome, stamp
+from dipmark_vllm.plugin.vllm_internals.server import EngineClient
 
 _TIMEOUT_SECONDS = 300
 _REQUESTS_AT_ONCE = 8  # so that a long document leaves room for the server's clients
 
 
-def can_read(engine_client: Any) -> bool:
-    config = engine_client.vllm_config
+def can_read(engine: EngineClient) -> bool:
+    config = engine.config
     model = config.model_config
     gives_logprobs = model.max_logprobs == -1 or model.max_logprobs >= RIVALS
     is_exact = model.logprobs_mode == "raw_logprobs" and not config.cache_config.kv_sharing_fast_prefill
@@ -30,13 +31,13 @@ def can_read(engine_client: Any) -> bool:
 class EngineModel(LanguageModel):
     """Make it on the server's event loop, and use it from other threads."""
 
-    def __init__(self, engine_client: Any) -> None:
-        self._engine_client = engine_client
+    def __init__(self, engine: EngineClient) -> None:
+        self._engine = engine
         self._loop = asyncio.get_running_loop()
         self._turns = asyncio.Semaphore(_REQUESTS_AT_ONCE)
-        self._tokenizer = engine_client.renderer.get_tokenizer()
+        self._tokenizer = engine.served_tokenizer()
         self._tokenizer_lock = threading.Lock()
-        settings = engine_client.vllm_config.model_config
+        settings = engine.config.model_config
         self.name = settings.served_model_name
         self.context_length = settings.max_model_len
 
@@ -72,10 +73,7 @@ class EngineModel(LanguageModel):
     async def _logprobs(self, piece: Piece) -> Any:
         params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=RIVALS, detokenize=False)
         stamp(params, Decision(Outcome.SCORING, "detector", is_final=True))
-        prompt = {"type": "token", "prompt_token_ids": piece.ids}
+        request_id = f"detect-{uuid.uuid4().hex}"
         async with self._turns, asyncio.timeout(_TIMEOUT_SECONDS):
-            outputs = [
-                each
-                async for each in self._engine_client.generate(prompt, params, f"detect-{uuid.uuid4().hex}")
-            ]
+            outputs = [each async for each in self._engine.run(piece.ids, params, request_id)]
         return outputs[-1].prompt_logprobs

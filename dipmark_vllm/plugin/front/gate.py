@@ -2,53 +2,48 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from contextlib import aclosing
 from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from vllm import RequestOutput, SamplingParams
+from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind
 
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.plugin.deciding import policy
-from dipmark_vllm.plugin.deciding.decision import UNKNOWN_SENDER, Decision, Outcome, Refusal, stamp, stamped
-from dipmark_vllm.plugin.deciding.limits import check_sampler_limits
+from dipmark_vllm.plugin.deciding.decision import Decision, Outcome, Refusal, stamp
 from dipmark_vllm.plugin.front.calls import Call, current_call
 from dipmark_vllm.plugin.front.recorder import Entry, Recorder
-
-Outputs = AsyncGenerator[RequestOutput, None]
+from dipmark_vllm.plugin.vllm_internals.server import EngineClient, Outputs, adapter_in
 
 
 class Gate:
     """Stands in for the engine client's `generate` and `add_request`. Outputs pass through unchanged."""
 
-    def __init__(self, engine_client: Any, keyring: Callable[[], Keyring], recorder: Recorder) -> None:
-        self._generate = engine_client.generate
-        self._add_request = engine_client.add_request
-        self._model = engine_client.vllm_config.model_config.served_model_name
+    def __init__(self, engine: EngineClient, keyring: Callable[[], Keyring], recorder: Recorder) -> None:
+        self._model = engine.config.model_config.served_model_name
         self._keyring = keyring
         self._recorder = recorder
-        engine_client.generate, engine_client.add_request = self.generate, self.add_request
+        self._generate, self._add_request = engine.intercept(self.generate, self.add_request)
 
     def generate(
         self, prompt: Any, sampling_params: SamplingParams, request_id: str, **options: Any
     ) -> Outputs:
         """Not a coroutine, so that the decision is made before a handler can start its response."""
         call = current_call.get() or Call(self._keyring(), "")
-        lora = options.get("lora_request")
-        model = lora.lora_name if lora else self._model
+        model = adapter_in(options) or self._model
         try:
-            decision = self._decide(sampling_params, call)
+            decision = policy.decide(sampling_params, call.keyring, call.caller)
         except Refusal as refusal:
             call.refuse(refusal)
             self.record_refusal(call, refusal, request_id)
             raise VLLMValidationError(str(refusal)) from None
         call.decisions.append(decision)
         own_params = copy(sampling_params)
-        stamp(own_params, decision)
+        stamp(own_params, replace(decision, is_final=True))
         outputs = self._generate(prompt, own_params, request_id, **options)
         is_delta = sampling_params.output_kind == RequestOutputKind.DELTA
         return self._recorded(
@@ -75,22 +70,6 @@ class Gate:
         )
         self._recorder.count(entry)
         self._recorder.finish(entry)
-
-    def _decide(self, params: SamplingParams, call: Call) -> Decision:
-        own = stamped(params)
-        if own is not None and own.is_final:  # the detector's, on this server's own model
-            return own
-        if not call.is_known:
-            raise Refusal(UNKNOWN_SENDER.reason, str(UNKNOWN_SENDER), UNKNOWN_SENDER.status)
-        if name := call.misplaced_argument():
-            raise Refusal(
-                "misplaced_argument",
-                f'{name:.40} has no effect at the top of the request. Name a key as "vllm_xargs": '
-                f'{{"{policy.KEY_ARGUMENT}": ID}}, and turn the mark on or off with "watermarking".',
-            )
-        check_sampler_limits(params)
-        decision = policy.decide(params, call.keyring, policy.Caller(call.tenant, call.continues_a_reply))
-        return replace(decision, is_final=True)
 
     async def _recorded(self, outputs: Outputs, entry: Entry, is_delta: bool) -> Outputs:
         # Arrays, because collecting or freeing long lists would stop the event loop.

@@ -2,16 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
 
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.keys.config import CONFIG_VARIABLE, KeyConfig, config_path
+from dipmark_vllm.keys.config import CONFIG_VARIABLE, KeyConfig
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.keys.watch import POLL_SECONDS
-from dipmark_vllm.plugin import vllm_internals
-from dipmark_vllm.plugin.engine.startup import logger
-from dipmark_vllm.plugin.engine_keys import PROOF_METHOD, ModelKeys, served_tokenizer
+from dipmark_vllm.plugin.deciding.keys import ModelKeys
 from dipmark_vllm.plugin.front import metrics
+from dipmark_vllm.plugin.log import logger
+from dipmark_vllm.plugin.variables import PROOF_METHOD
+from dipmark_vllm.plugin.vllm_internals.server import EngineClient
 
 _SAME_CONFIG = f"Start every node with `dipmark serve`, or with {CONFIG_VARIABLE} naming the same key config."
 
@@ -19,10 +19,10 @@ _SAME_CONFIG = f"Start every node with `dipmark serve`, or with {CONFIG_VARIABLE
 class LiveKeys:
     """`problem_with` says why a config, though valid, does not suit this server."""
 
-    def __init__(self, engine_client: Any, problem_with: Callable[[KeyConfig], str | None]) -> None:
-        self._engine_client = engine_client
+    def __init__(self, engine: EngineClient, problem_with: Callable[[KeyConfig], str | None]) -> None:
+        self._engine = engine
         self._problem_with = problem_with
-        self._wanted = ModelKeys(config_path(), served_tokenizer(engine_client.vllm_config))
+        self._wanted = ModelKeys(engine.config)
         self._held: set[str] = set()  # by every engine
         self.keyring: Keyring = self._wanted.keyring
         self._reported: tuple[KeyConfig, str | None] = self.keyring.config, None
@@ -65,7 +65,7 @@ class LiveKeys:
             self._apply()
 
     async def _ask_engines(self) -> None:
-        answers = await vllm_internals.ask_every_worker(self._engine_client, PROOF_METHOD)
+        answers = await self._engine.ask_every_worker(PROOF_METHOD)
         self._held = set.intersection(*map(set, answers))
 
     def _apply(self) -> None:

@@ -14,10 +14,10 @@ from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dipmark_vllm.keys.keyring import Keyring
-from dipmark_vllm.plugin import vllm_internals
 from dipmark_vllm.plugin.deciding.decision import Outcome, Refusal
 from dipmark_vllm.plugin.front.access import Access
 from dipmark_vllm.plugin.front.calls import Call, current_call
+from dipmark_vllm.plugin.vllm_internals import routes
 
 _CLOSE_SOCKET = {"type": "websocket.close", "code": 1008}
 _RECEIPT_HEADERS = "X-Dipmark-Outcome, X-Dipmark-Reason, X-Dipmark-Key, X-Dipmark-Raised"
@@ -49,7 +49,7 @@ class Receipts:
             is_let_in = refusal is None
             return await (self._app(scope, receive, send) if is_let_in else send(_CLOSE_SOCKET))
 
-        generates = scope["method"] == "POST" and vllm_internals.is_generating_route(call.path)
+        generates = scope["method"] == "POST" and routes.generates(call.path)
         response = _Response(call, send, generates)
         if refusal is not None:
             call.refuse(refusal)
@@ -75,10 +75,10 @@ class Receipts:
 
     def _admit(self, call: Call, scope: Scope) -> Refusal | None:
         sender = self._access.identify(Headers(scope=scope), call.keyring.config)
-        call.tenant, call.is_known = sender.tenant, sender.refusal is None
+        call.tenant, call.sender_refusal = sender
         refusal = sender.refusal_at(call.path)
         # vLLM's own check comes next, and knows only its own keys.
-        if call.is_known and refusal is None and self._operator_keys:
+        if sender.refusal is None and refusal is None and self._operator_keys:
             MutableHeaders(scope=scope)["Authorization"] = f"Bearer {self._operator_keys[0]}"
         return refusal
 

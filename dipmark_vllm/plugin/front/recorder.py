@@ -20,8 +20,8 @@ from dipmark_vllm.detect.evidence import count_evidence
 from dipmark_vllm.detect.texts import batched
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.plugin.deciding.decision import Decision, Outcome
-from dipmark_vllm.plugin.engine.startup import logger
 from dipmark_vllm.plugin.front import metrics
+from dipmark_vllm.plugin.log import logger
 
 _GATHER_SECONDS = 0.25  # replies that end within it are scored together
 _STEP_TOKENS = 1 << 14
