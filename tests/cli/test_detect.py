@@ -128,6 +128,7 @@ def test_a_report_replaces_only_an_earlier_report(run, tmp_path):
     assert [run("detect", "--html", report, second)[0] for _ in range(2)] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_folder_is_swept_without_our_own_outputs(config, tmp_path):
     (tmp_path / "a.txt").write_text(MARKED)
     command = [

@@ -34,6 +34,7 @@ def test_the_control_that_scores_repeated_texture_keys_is_caught(monkeypatch):
     assert too_many(false_alarms(tokenizer_of(TOKENIZERS[0]), "boilerplate", texts=100, fresh_keys=30))
 
 
+@pytest.mark.slow
 def test_a_key_that_favours_a_stock_phrase_gets_a_stricter_threshold(detector):
     phrase = simulated(detector.keys[0], 12, free=1)
     rng = np.random.default_rng(0)

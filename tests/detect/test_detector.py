@@ -222,6 +222,7 @@ def test_naming_a_key_pays_for_that_key_alone(tmp_path):
         Detector.from_config(config, key_ids=["gone"])
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_number_of_keys(detector):
     ids = np.random.default_rng(0).integers(0, 40_000, 100_000)
 

@@ -307,6 +307,7 @@ def test_a_new_key_waits_for_every_engine_and_a_retired_one_does_not(path):
         Keyring.select(KeyConfig.load(path)).limited_to(held, before).choose()
 
 
+@pytest.mark.slow
 def test_the_commands_from_rotation_to_list(path, monkeypatch):
     monkeypatch.setenv("DIPMARK_CONFIG", str(path))
     steps = [

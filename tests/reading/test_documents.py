@@ -122,6 +122,7 @@ def test_a_page_is_decoded_as_it_declares():
     )
 
 
+@pytest.mark.slow
 def test_many_line_breaks_are_read():
     (text,) = contents(read("a.html", "<html><body>" + "word<br>" * 50_000))
     assert text.split() == ["word"] * 50_000

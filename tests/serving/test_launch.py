@@ -18,6 +18,7 @@ def environment_of(**environment):
     ).environment
 
 
+@pytest.mark.slow
 def test_without_a_key_config_it_names_the_command_that_makes_one(tmp_path):
     for arguments in ([], ["--config", tmp_path / "missing.toml"]):
         refused = dipmark("serve", *arguments, "--port", 1)
