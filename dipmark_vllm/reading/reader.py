@@ -6,24 +6,20 @@ import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, TextIO
+from typing import Any, Literal
 
-from dipmark_vllm.detect.texts import MAX_LENGTH, Document
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.reading.decoding import decoded, refuse_secrets
-from dipmark_vllm.reading.json_records import JsonRecords
-from dipmark_vllm.reading.kinds import HEAD_BYTES, Kind, document_suffix, kind_of
-from dipmark_vllm.reading.record import MAX_FILE_BYTES, TOO_LARGE, FieldNames, Record
+from dipmark_vllm.reading.kinds import HEAD_BYTES, Kind, kind_of
+from dipmark_vllm.reading.record import MAX_FILE_BYTES, FieldNames, Record, limited
 from dipmark_vllm.reading.tables import csv_records
+from dipmark_vllm.reading.text_records import text_records
 
 STDIN = "-"
 
 Format = Literal["auto", "text", "jsonl", "json", "csv", "docx", "pdf", "html"]
 
 _WHOLE_FILE_KINDS = ("html", "email", "zip", "document")
-_LEADING_LINES = 4  # among which a file without a known suffix may show that it holds records
 
 
 @dataclass(frozen=True)
@@ -66,16 +62,16 @@ class Reader:
         if kind in _WHOLE_FILE_KINDS:
             from dipmark_vllm.reading.whole_files import WholeFile
 
-            data = _limited(head + file.read(MAX_FILE_BYTES + 1))
+            data = limited(head + file.read(MAX_FILE_BYTES + 1))
             yield from WholeFile(self.read_stream, self.names, source, nesting).records(data, kind, encoding)
             return
         stream = io.TextIOWrapper(io.BufferedReader(_Rewound(head, file)), encoding, "surrogateescape", "")
         if kind == "csv":
             yield from csv_records(
-                iter(lambda: _limited(stream.readline(MAX_FILE_BYTES + 1)), ""), source, self.names
+                iter(lambda: limited(stream.readline(MAX_FILE_BYTES + 1)), ""), source, self.names
             )
         else:
-            yield from self._text_records(stream, source, kind)
+            yield from text_records(stream, source, kind, self.names)
 
     def _kind(self, head: bytes, source: str) -> Kind:
         if self.format == "auto":
@@ -83,23 +79,6 @@ class Reader:
         if self.format == "docx" or self.format == "pdf":
             return "document"
         return self.format
-
-    def _text_records(self, stream: TextIO, source: str, kind: Kind) -> Iterator[Record]:
-        records = JsonRecords(source, self.names)
-        head: list[str] = []
-        if kind in ("auto", "json"):  # records that were taken for prose would give a wrong verdict
-            head = _leading_lines(stream)
-            is_one_a_line = (
-                bool(head) and head[-1].lstrip().startswith("{") and records.holds_records(head[-1])
-            )
-            if is_one_a_line and (kind == "auto" or _has_more(stream, head)):
-                kind = "jsonl"
-        if kind in ("jsonl", "stream"):
-            yield from _line_records(chain(head, _lines(stream)), records, source, kind == "stream")
-        else:
-            text = "".join(head) + stream.read((MAX_FILE_BYTES if kind == "json" else MAX_LENGTH) + 1)
-            yield from _whole_text_records(_limited(text), records, source, kind)
-        yield from records.finish()
 
 
 class _Rewound(io.RawIOBase):
@@ -114,64 +93,3 @@ class _Rewound(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         return self._head.readinto(buffer) or self._file.readinto1(buffer)
-
-
-def _leading_lines(stream: TextIO) -> list[str]:
-    """Up to the first that is not blank."""
-    lines: list[str] = []
-    while len(lines) < _LEADING_LINES and (line := stream.readline(MAX_FILE_BYTES + 1)):
-        lines.append(line)
-        if not line.isspace():
-            break
-    return lines
-
-
-def _has_more(stream: TextIO, head: list[str]) -> bool:
-    """Whether a line of text follows, which then joins `head`."""
-    head += _leading_lines(stream)
-    return sum(not line.isspace() for line in head) > 1
-
-
-def _lines(stream: TextIO) -> Iterator[str]:
-    """A line over the limit is cut there, and the rest of it is dropped."""
-    while line := stream.readline(MAX_FILE_BYTES + 1):
-        yield line
-        is_cut = len(line) > MAX_FILE_BYTES
-        while is_cut and line and not line.endswith(("\n", "\r")):
-            line = stream.readline(1 << 20)
-
-
-def _line_records(
-    lines: Iterator[str], records: JsonRecords, source: str, are_events: bool
-) -> Iterator[Record]:
-    for number, line in enumerate(lines, 1):
-        if are_events:
-            line = line.removeprefix("data:") if line.startswith("data:") and "{" in line else ""
-        if not line or line.isspace():
-            continue
-        try:
-            yield from records.parse(decoded(_limited(line)), number)
-        except DipmarkError as error:
-            yield Record(source, error, number)
-
-
-def _whole_text_records(text: str, records: JsonRecords, source: str, kind: Kind) -> Iterator[Record]:
-    try:
-        decoded(text)
-    except DipmarkError:
-        if kind == "auto" and document_suffix(source):
-            raise DipmarkError("it is damaged: it does not begin as a file with its suffix does") from None
-        raise
-    if not text.strip():
-        return
-    if kind == "json" or (kind == "auto" and records.holds_records(text)):
-        yield from records.parse(text, None)
-    else:
-        refuse_secrets(text)
-        yield Record(source, Document(text))
-
-
-def _limited(data: Any) -> Any:
-    if len(data) > MAX_FILE_BYTES:
-        raise DipmarkError(TOO_LARGE)
-    return data

@@ -2,13 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, AnyStr, Literal, NamedTuple
 
 from dipmark_vllm.detect.texts import Document, Pool
 from dipmark_vllm.errors import DipmarkError
 
 MAX_FILE_BYTES = 1 << 28  # of a document, a .json file, or one line
 TOO_LARGE = "it is larger than the limit of 256 MiB for a document, a .json file or a line"
+
+
+PartKind = Literal[
+    "comment", "deleted text", "hidden text", "quotation", "prompt", "reasoning", "tool call", "other text"
+]
+
+
+class Part(NamedTuple):
+    """What a text is, where it is not its file's author's own."""
+
+    kind: PartKind
+    author: str | None = None  # as the file names them
+    place: str | None = None  # such as a path in JSON
+
+    def __str__(self) -> str:
+        whose = "from" if self.kind == "quotation" else "by"
+        words = [self.kind, self.author and f"{whose} {self.author}", self.place and f"at {self.place}"]
+        return " ".join(filter(None, words))
 
 
 @dataclass(slots=True)
@@ -20,22 +38,26 @@ class Record:
     choice: int | None = None
     turn: int | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)  # all that the record had, to group by
+    part: Part | None = None  # None for the author's own text
+    digests: tuple[str, ...] = ()  # the SHA-256 of each member or attachment that it lies in, outermost first
 
     def label(self) -> dict[str, Any]:
         if isinstance(self.text, Pool):
-            return {"group": self.source, "members": len(self.text.members)}
-        label = {
-            "source": self.source,
-            "line": self.line,
-            "id": self.id,
-            "choice": self.choice,
-            "turn": self.turn,
-        }
+            label = {"group": self.source, "members": len(self.text.members)}
+        else:
+            label = {
+                "source": self.source,
+                "line": self.line,
+                "id": self.id,
+                "choice": self.choice,
+                "turn": self.turn,
+            }
+        label["part"] = self.part and str(self.part)
         return {name: value for name, value in label.items() if value is not None}
 
     def __str__(self) -> str:
         (_, source), *rest = self.label().items()
-        return ", ".join([source, *(f"{name} {value}" for name, value in rest)])
+        return ", ".join([source, *(value if name == "part" else f"{name} {value}" for name, value in rest)])
 
 
 @dataclass(frozen=True)
@@ -45,3 +67,9 @@ class FieldNames:
     text: str = "text"
     id: str = "id"
     prompt: str = "prompt"
+
+
+def limited(data: AnyStr) -> AnyStr:
+    if len(data) > MAX_FILE_BYTES:
+        raise DipmarkError(TOO_LARGE)
+    return data

@@ -6,7 +6,8 @@ import pytest
 
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.models import Prompt
-from dipmark_vllm.reading import reader
+from dipmark_vllm.reading import record as record_module
+from dipmark_vllm.reading import text_records
 from dipmark_vllm.reading.groups import pooled
 from dipmark_vllm.reading.record import FieldNames
 from tests.reading.support import contents, errors, read
@@ -119,7 +120,8 @@ def test_saved_responses(response, expected):
 
 
 def test_a_line_over_the_limit_spares_the_rest(monkeypatch):
-    monkeypatch.setattr(reader, "MAX_FILE_BYTES", 100)
+    for module in (record_module, text_records):
+        monkeypatch.setattr(module, "MAX_FILE_BYTES", 100)
     lines = [json.dumps({"text": text}) for text in ("a", "b" * 350, "c")]
     records = read("a.jsonl", "\n".join(lines))
     assert contents(records) == ["a", DipmarkError, "c"] and [record.line for record in records] == [1, 2, 3]
