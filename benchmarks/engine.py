@@ -78,6 +78,7 @@ def measure(engine: str, folder: Path, options: argparse.Namespace) -> None:
             )
             if engine != "gumbel" and on[:, 1].sum() <= replies / 2:
                 raise SystemExit("Most marked replies were not detected, so these speeds mean nothing.")
+    llm.llm_engine.engine_core.shutdown()
 
 
 def main() -> None:
