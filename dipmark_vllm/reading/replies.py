@@ -1,97 +1,144 @@
-"""What a reader was shown of a saved API response or chat: the assistant's words, without its reasoning."""
+"""Whose words the strings of a JSON value are.
+
+What an assistant showed its reader is a reply. Every other string of prose is a part, and none is dropped.
+"""
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
+from dipmark_vllm.detect.texts import Document
 from dipmark_vllm.models import Prompt
+from dipmark_vllm.reading.json_strings import ASSISTANT, Json, String, Turn, as_written, turns_in
+from dipmark_vllm.reading.parts import Piece
+from dipmark_vllm.reading.record import Part
 
-Json = dict[str, Any]
-
-# With no reasoning parser, reasoning stays in the content. The chat template may have opened the tag.
-_REASONING = re.compile(r"\A.*(?:</think>|\[/THINK\])|(?:<think>|\[THINK\]).*", re.DOTALL)
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
-_TURN_FIELDS = ("messages", "chat_messages", "conversations", "conversation")
+# The fields in which a message holds its words, best first. Some exports fill two of them alike.
+_WORD_FIELDS = ("content", "message", "output", "parts", "text", "value")
+_REASONING = re.compile("reason|think|thought")
+_TOOLS = re.compile(r"tool|function|arguments|\bcode\b")
+_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+# Two words, or a run of a script that has no spaces. Ids, hashes and base64 have neither.
+_PROSE = re.compile(r"[^\W\d_][^\w\s]{0,3}\s[^\w\s]{0,3}[^\W\d_]|[^\x00-\u024f]{8}")
 _LONGEST_PROMPT = 20_000  # characters of a chat's latest questions
 
 
-class Reply(NamedTuple):
-    content: str | list[int]  # empty where there is none
+@dataclass
+class Reply:
+    content: str | list[int]  # empty where the assistant showed nothing
+    pieces: list[Piece]
+    is_choice: bool
     prompt: Prompt | None = None
 
 
-def unwrapped(value: Json) -> Json:
-    """The response inside a line of OpenAI's or Anthropic's batch output, or else `value`."""
-    for outer, inner in (("response", "body"), ("result", "message")):
-        wrapper = value.get(outer)
-        if isinstance(wrapper, dict) and isinstance(wrapper.get(inner), dict):
-            return wrapper[inner]
-    return value
+@dataclass
+class Contents:
+    replies: list[Reply] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)  # those that belong to no reply
+    has_turns: bool = False
 
 
-def is_response(value: Json) -> bool:
-    return "choices" in value or value.get("object") == "response" or value.get("type") == "message"
+def contents_of(value: Any) -> Contents:
+    outside, *turns = turns_in(value)
+    contents = Contents(pieces=list(_pieces(outside.strings)), has_turns=bool(turns))
+    asked = {"system": "", "user": ""}
+    for turn in _distinct(turns):
+        if turn.role == ASSISTANT:
+            reply = _reply(turn)
+            reply.prompt = Prompt(asked["user"], asked["system"]) if asked["user"] else None
+            contents.replies.append(reply)
+        elif turn.role in asked:
+            words, others = _split(turn)
+            asked[turn.role] = f"{asked[turn.role]}\n\n{words}".strip()[-_LONGEST_PROMPT:]
+            contents.pieces += [(Part("prompt"), Document(words))] if words.strip() else []
+            contents.pieces += _pieces(others)
+        else:
+            contents.pieces += _pieces(turn.strings, turn.role)
+    return contents
 
 
-def response_replies(response: Json) -> list[Reply]:
-    """One for each choice. Its token ids stand in for a text that is missing."""
-    if "choices" in response:
-        return [Reply(_choice_content(choice)) for choice in response["choices"]] or [Reply("")]
-    items = response.get("output", [response])
-    return [Reply(without_reasoning("".join(_words(item) for item in items if item["type"] == "message")))]
+def reply_in(choice: Json) -> Reply:
+    return contents_of({"choices": [{"text": "", **choice}]}).replies[0]
 
 
 def visible_text(choice: Json) -> str:
-    return without_reasoning(_words(choice.get("message", choice)))
+    content = reply_in(choice).content
+    return content if isinstance(content, str) else ""
 
 
 def has_reasoning(choice: Json) -> bool:
-    message = choice.get("message", choice)
-    is_inline = visible_text(choice) != _words(message)
-    return is_inline or bool(message.get("reasoning") or message.get("reasoning_content"))
+    return any(part.kind == "reasoning" for part, _ in reply_in(choice).pieces)
 
 
-def without_reasoning(text: str) -> str:
-    return _REASONING.sub("", text)
-
-
-def is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and "role" in value and "content" in value and not is_response(value)
-
-
-def turns_of(chat: Json) -> list[Json] | None:
-    """The messages of a transcript or of a chat's export. None where `chat` is neither."""
-    if isinstance(chat.get("mapping"), dict):  # ChatGPT's export, in which every branch is kept
-        return [node["message"] for node in chat["mapping"].values() if node.get("message")]
-    return next((chat[name] for name in _TURN_FIELDS if isinstance(chat.get(name), list)), None)
-
-
-def chat_replies(turns: Iterable[Json]) -> Iterator[Reply]:
-    """Each assistant's turn that has words, with the system and user turns before it as its prompt."""
-    asked = {"system": "", "user": ""}
+def _distinct(turns: list[Turn]) -> Iterator[Turn]:
+    """An export may list each message twice, as a tree and as a list."""
+    seen = set()
     for turn in turns:
-        role, words = _role(turn), _words(turn)
-        if role in asked:
-            asked[role] = f"{asked[role]}\n\n{words}".strip()[-_LONGEST_PROMPT:]
-        elif role == "assistant" and (visible := without_reasoning(words)).strip():
-            yield Reply(visible, Prompt(asked["user"], asked["system"]) if asked["user"] else None)
+        turn_id = turn.fields.get("id")
+        if isinstance(turn_id, str):
+            identity = turn_id, *(string.text for string in turn.strings)
+            if identity in seen:
+                continue
+            seen.add(identity)
+        yield turn
 
 
-def _choice_content(choice: Json) -> str | list[int]:
-    message = choice.get("message", choice)
-    has_only_ids = not _words(message) and not has_reasoning(choice) and not message.get("tool_calls")
-    return choice.get("token_ids") or "" if has_only_ids else visible_text(choice)
+def _reply(turn: Turn) -> Reply:
+    words, others = _split(turn)
+    pieces = list(_pieces(others))
+    has_separate_reasoning = any(part.kind == "reasoning" for part, _ in pieces)
+    reasoning, shown = ("", words) if has_separate_reasoning else _split_reasoning(words)
+    if reasoning:
+        pieces.append((Part("reasoning"), Document(reasoning)))
+    token_ids = turn.fields.get("token_ids")
+    has_only_ids = isinstance(token_ids, list) and not words and not pieces
+    return Reply(list(token_ids or ()) if has_only_ids else shown, pieces, turn.is_choice)
 
 
-def _role(turn: Json) -> str:
-    role = turn.get("role") or turn.get("sender") or turn.get("from") or turn.get("author", {}).get("role")
-    return _ROLES.get(role, str(role))
+def _split(turn: Turn) -> tuple[str, list[String]]:
+    """The words that a turn shows, and its other strings."""
+    by_field: dict[str, list[String]] = defaultdict(list)
+    others = []
+    for string in turn.strings:
+        is_shown = set(string.keys) <= set(_WORD_FIELDS) and _kind_of(string) is None
+        if is_shown and string.text:
+            by_field[string.keys[0]].append(string)
+        else:
+            others.append(string)
+    words = ""
+    for name in filter(by_field.__contains__, _WORD_FIELDS):
+        joined = "".join(string.text for string in by_field[name])
+        if not words:
+            words = joined
+        elif joined.strip() != words.strip():
+            others += by_field[name]
+    return words, others
 
 
-def _words(message: Json) -> str:
-    content = message.get("content") or message.get("text") or message.get("value") or ""
-    if isinstance(content, str):
-        return content
-    if isinstance(content, dict):  # ChatGPT's export, whose reasoning has another content_type and no parts
-        return "".join(part for part in content.get("parts", ()) if isinstance(part, str))
-    return "".join(part["text"] for part in content if part["type"] in ("text", "input_text", "output_text"))
+def _split_reasoning(text: str) -> tuple[str, str]:
+    """With no reasoning parser, reasoning opens the content. The chat template may have opened its tag."""
+    for opening, closing in _TAGS.items():
+        before, tag, after = text.partition(closing)
+        opens_the_text = before.lstrip().startswith(opening)
+        # A tag that a reply only mentions follows its opening twin, or stands inside a sentence.
+        closes_a_line = bool(tag) and opening not in before and (before[-1:] == "\n" or after[:1] == "\n")
+        if opens_the_text or closes_a_line:
+            return before.lstrip().removeprefix(opening), after
+    return "", text
+
+
+def _kind_of(string: String) -> Part | None:
+    names = " ".join((*string.keys, *string.types)).casefold()
+    if _REASONING.search(names):
+        return Part("reasoning")
+    return Part("tool call") if _TOOLS.search(names) else None
+
+
+def _pieces(strings: list[String], author: str | None = None) -> Iterator[Piece]:
+    for string in strings:
+        part = _kind_of(string)
+        is_reasoning = part is not None and part.kind == "reasoning" and string.keys[-1] not in ("type", "id")
+        if _PROSE.search(string.text) or (is_reasoning and string.text):
+            yield part or Part("other text", author, string.path), as_written(string.text)

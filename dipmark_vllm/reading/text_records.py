@@ -1,58 +1,74 @@
-"""The records in decoded text: JSON, lines of JSON, a saved stream, or else prose."""
+"""The records in decoded text: JSON, lines of JSON, a saved stream, or else prose.
 
+The text decides which it is. A suffix only says what a broken file was meant to be.
+"""
+
+import re
 from collections.abc import Iterator
 from itertools import chain
-from typing import TextIO
+from typing import Any, TextIO
 
 from dipmark_vllm.detect.texts import MAX_LENGTH, Document
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.reading.decoding import decoded, refuse_secrets
-from dipmark_vllm.reading.json_records import JsonRecords
+from dipmark_vllm.reading.json_records import JsonRecords, parsed
+from dipmark_vllm.reading.json_strings import as_written
 from dipmark_vllm.reading.kinds import Kind, document_suffix
 from dipmark_vllm.reading.record import MAX_FILE_BYTES, FieldNames, Record, limited
 
-_LEADING_LINES = 4  # among which a file without a known suffix may show that it holds records
+_BLANK_LINES = 4  # that may stand before or between the first lines of JSON
+_JSON_START = re.compile(r'\A\s*+(?:\{\s*+["}]|\[\s*+[\[{"\]])')
 
 
 def text_records(stream: TextIO, source: str, kind: Kind, names: FieldNames) -> Iterator[Record]:
     records = JsonRecords(source, names)
-    head: list[str] = []
-    if kind in ("auto", "json"):  # records that were taken for prose would give a wrong verdict
-        head = _leading_lines(stream)
-        is_one_a_line = bool(head) and head[-1].lstrip().startswith("{") and records.holds_records(head[-1])
-        if is_one_a_line and (kind == "auto" or _has_more(stream, head)):
-            kind = "jsonl"
-    if kind in ("jsonl", "stream"):
+    head = [] if kind == "text" else _to_next_line(stream) + _to_next_line(stream)
+    if kind == "stream" or _is_one_value_a_line(head, kind, records):
         yield from _line_records(chain(head, _lines(stream)), records, source, kind == "stream")
     else:
-        text = "".join(head) + stream.read((MAX_FILE_BYTES if kind == "json" else MAX_LENGTH) + 1)
-        yield from _whole_text_records(limited(text), records, source, kind)
+        text = "".join(head)
+        may_be_json = kind != "text" and _JSON_START.match(text) is not None
+        text = limited(text + stream.read((MAX_FILE_BYTES if may_be_json else MAX_LENGTH) + 1))
+        yield from _whole_text_records(text, records, source, kind)
     yield from records.finish()
 
 
-def _leading_lines(stream: TextIO) -> list[str]:
-    """Up to the first that is not blank."""
+def _to_next_line(stream: TextIO) -> list[str]:
+    """The lines up to the first that is not blank."""
     lines: list[str] = []
-    while len(lines) < _LEADING_LINES and (line := stream.readline(MAX_FILE_BYTES + 1)):
+    while len(lines) < _BLANK_LINES and (line := next(_lines(stream), "")):
         lines.append(line)
         if not line.isspace():
             break
     return lines
 
 
-def _has_more(stream: TextIO, head: list[str]) -> bool:
-    """Whether a line of text follows, which then joins `head`."""
-    head += _leading_lines(stream)
-    return sum(not line.isspace() for line in head) > 1
+def _is_one_value_a_line(head: list[str], kind: Kind, records: JsonRecords) -> bool:
+    """`head` holds the first two lines that are not blank. One broken line must not decide it."""
+    lines = [line for line in head if not line.isspace()]
+    values = list(map(_unindented_json, lines))
+    if kind == "jsonl":
+        return any(value is not None for value in values)
+    if len(lines) < 2 or values[0] is None:
+        return False
+    return values[1] is not None or records.is_known(values[0])
+
+
+def _unindented_json(line: str) -> Any:
+    """None where the line is not a whole object or list. An indented one is inside a larger value."""
+    try:
+        return parsed(line) if line.startswith(("{", "[")) else None
+    except DipmarkError:
+        return None
 
 
 def _lines(stream: TextIO) -> Iterator[str]:
     """A line over the limit is cut there, and the rest of it is dropped."""
     while line := stream.readline(MAX_FILE_BYTES + 1):
+        rest = line if len(line) > MAX_FILE_BYTES else ""
+        while rest and not rest.endswith(("\n", "\r")):
+            rest = stream.readline(1 << 20)
         yield line
-        is_cut = len(line) > MAX_FILE_BYTES
-        while is_cut and line and not line.endswith(("\n", "\r")):
-            line = stream.readline(1 << 20)
 
 
 def _line_records(
@@ -64,7 +80,7 @@ def _line_records(
         if not line or line.isspace():
             continue
         try:
-            yield from records.parse(decoded(limited(line)), number)
+            yield from records.of_line(parsed(decoded(limited(line))), number)
         except DipmarkError as error:
             yield Record(source, error, number)
 
@@ -78,8 +94,15 @@ def _whole_text_records(text: str, records: JsonRecords, source: str, kind: Kind
         raise
     if not text.strip():
         return
-    if kind == "json" or (kind == "auto" and records.holds_records(text)):
-        yield from records.parse(text, None)
-    else:
-        refuse_secrets(text)
-        yield Record(source, Document(text))
+    if kind != "text" and _JSON_START.match(text):
+        try:
+            value = parsed(text)
+        except DipmarkError:
+            # Taken for prose, a cut export would give one verdict for all who wrote in it.
+            if kind in ("json", "jsonl"):
+                raise
+        else:
+            yield from records.of_file(value, text)
+            return
+    refuse_secrets(text)
+    yield Record(source, as_written(text) if kind != "text" else Document(text))

@@ -3,6 +3,8 @@ import io
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.models import Prompt
@@ -41,11 +43,11 @@ def test_another_encoding_is_named_not_guessed():
         ("a.url", b"[InternetShortcut]\nURL=https://example.org", "shortcut"),
         ("a.toml", b'[keys.a]\nsecret = "' + b"5a" * 16 + b'"', "key config"),
         ("a.secret", b"5a" * 16 + b"\n", "secret"),
-        ("a.json", b'{"messages": [{"role": "user", "content": "Hi"}]}', "no assistant's turn"),
+        ("a.json", b'{"messages": [{"role": "user", "content": "Hi"}]}', "too few words"),
         ("a.pdf", b"%PDF-1.4 cut short", "damaged"),
         ("a.docx", b"not a zip\0", "damaged"),
         ("a.html", b"<script>alert(1)</script>", "no text"),
-        ("a.json", b'{"body": "words"}', "--text-field"),
+        ("a.jsonl", b'{"body": "word"}', "--text-field"),
         ("a.json", b"[" * 100_000, "not valid JSON"),
         ("a.csv", b"id,body\n1,words", "--text-field"),
         ("a.csv", b"text,Text\na,b", "more than one"),
@@ -78,6 +80,14 @@ def test_records_without_a_suffix_are_not_taken_for_prose():
     assert contents(read("piped", '{"name": "a reply in JSON"}')) == ['{"name": "a reply in JSON"}']
 
 
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.txt", "piped"])
+def test_the_suffix_does_not_decide_between_prose_json_and_its_lines(name):
+    records = [{"text": "a"}, {"text": "b"}]
+    for saved in (json.dumps(records, indent=1), "\n".join(map(json.dumps, records))):
+        assert contents(read(name, saved)) == ["a", "b"]
+    assert contents(read(name, "[Dear Ann]\nIt is prose.")) == ["[Dear Ann]\nIt is prose."]
+
+
 @pytest.mark.parametrize("delimiter", ",;\t")
 def test_csv_as_spreadsheets_save_it(delimiter):
     file = io.StringIO()
@@ -96,7 +106,7 @@ def test_csv_as_spreadsheets_save_it(delimiter):
     assert [(record.line, record.id) for record in records] == [(4, "007"), (7, "8"), (8, "9")]
 
 
-CHAT = {"choices": [{"message": {"content": "a", "reasoning": "hidden"}}, {"message": {"content": None}}]}
+CHAT = {"choices": [{"message": {"content": "a", "reasoning": "hm"}}, {"message": {"content": None}}]}
 OUTPUT = [{"type": "reasoning"}, {"type": "message", "content": [{"type": "output_text", "text": "a"}]}]
 
 
@@ -111,7 +121,7 @@ OUTPUT = [{"type": "reasoning"}, {"type": "message", "content": [{"type": "outpu
         ({"choices": [{"message": {"content": "<think>hidden</think>a"}}]}, ["a"]),
         ({"choices": [{"text": "", "token_ids": [1, 2]}]}, [[1, 2]]),
         ({"custom_id": "x", "result": {"message": {"type": "message", "content": "a"}}}, ["a"]),
-        ({"choices": [7]}, [DipmarkError]),
+        ({"choices": [{"message": 7}]}, [DipmarkError]),
     ],
 )
 def test_saved_responses(response, expected):
@@ -209,7 +219,8 @@ CHATS = {
 
 @pytest.mark.parametrize("form", CHATS)
 def test_a_chat_gives_its_replies_with_only_system_and_user_turns_as_prompts(form):
-    records = read("a.json", json.dumps(CHATS[form]))
+    *records, prompts = read("a.json", json.dumps(CHATS[form]))
+    assert (str(prompts.part), prompts.text.content) == ("prompt", "Be kind.\n\nWhy?\n\nAnd?")
     assert contents(records) == ["One", "Two"]
     assert [record.text.prompt for record in records] == [
         Prompt("Why?", "Be kind."),
@@ -228,3 +239,71 @@ def test_grouping_names_the_records_that_lack_the_field():
         "a\n\nc",
         "d",
     )
+
+
+PROSE = [f"This is passage number {name}, and it has enough words to be checked." for name in "ABCDEFGH"]
+json_values = st.recursive(
+    st.sampled_from([*PROSE, "assistant", "user", "message", "response", "thinking", 7, None]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from(
+                [
+                    "role",
+                    "content",
+                    "type",
+                    "message",
+                    "choices",
+                    "object",
+                    "output",
+                    "parts",
+                    "reasoning",
+                    "x",
+                    "id",
+                ]
+            ),
+            inner,
+            max_size=4,
+        )
+    ),
+    max_leaves=12,
+)
+
+
+@settings(max_examples=400)
+@given(st.dictionaries(st.sampled_from(["messages", "choices", "x"]), json_values, min_size=1))
+def test_no_string_of_prose_is_lost_whatever_the_shape(value):
+    line = json.dumps(value)
+    read_text = " ".join(map(str, contents(read("a.jsonl", line))))
+    assert [prose for prose in PROSE if prose in line and prose not in read_text] == []
+
+
+def parts_of(records):
+    return [(record.label().get("part"), record.text.content) for record in records]
+
+
+def test_reasoning_and_tool_calls_are_parts_in_a_response_and_in_its_stream():
+    call = {"function": {"name": "send", "arguments": json.dumps({"body": PROSE[2]})}}
+    message = {"content": PROSE[0], "reasoning": PROSE[1], "tool_calls": [call]}
+    expected = [(None, PROSE[0]), ("reasoning", PROSE[1]), ("tool call", call["function"]["arguments"])]
+    assert parts_of(read("a.json", json.dumps({"choices": [{"message": message}]}))) == expected
+
+    halves = [{"reasoning": PROSE[1][:9]}, {"reasoning": PROSE[1][9:]}, {"content": PROSE[0]}]
+    chunks = [chat_chunk(0, **delta) for delta in [*halves, {"tool_calls": [call]}]]
+    assert parts_of(read("a.txt", events(*chunks))) == expected
+
+
+@pytest.mark.parametrize(
+    "mention", ["Use <think> to begin.", "It ends with </think> there.", "<think>x</think>"]
+)
+def test_a_reply_that_mentions_a_tag_loses_nothing(mention):
+    text = f"{PROSE[0]} {mention} {PROSE[1]}"
+    assert parts_of(read("a.json", json.dumps({"choices": [{"text": text}]}))) == [(None, text)]
+
+
+def test_a_users_turn_is_never_a_reply_and_an_unknown_sender_is_named():
+    turns = [{"sender": "User", "text": PROSE[0]}, {"sender": "Tutor", "text": PROSE[1]}]
+    assert parts_of(read("a.json", json.dumps({"log": turns}))) == [
+        ("prompt", PROSE[0]),
+        ("other text by Tutor at log[].text", PROSE[1]),
+    ]
