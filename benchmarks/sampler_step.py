@@ -25,6 +25,7 @@ from vllm.v1.watermarking.gumbel import GumbelWatermarker
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcessor, LogitsProcRequestState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
+from benchmarks.device import has_gpu
 from dipmark_vllm.keys.config import Key, KeyConfig
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.plugin.deciding import policy
@@ -34,7 +35,7 @@ from dipmark_vllm.plugin.engine.sampler import MarkingSampler
 from dipmark_vllm.plugin.processor import DipmarkProcessor
 from dipmark_vllm.plugin.vllm_internals.rig import SamplerRig
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # a test builds the rigs on a CPU
+DEVICE = torch.device("cuda" if has_gpu() else "cpu")  # a test builds the rigs on a CPU
 ENGINE_CONFIG = SimpleNamespace(speculative_config=None, reasoning_config=None)
 TRUNCATIONS: dict[str, dict[str, Any]] = {
     "none": {},

@@ -77,9 +77,8 @@ def _gather(value: Any, at: String, turn: Turn, turns: list[Turn], is_choice: bo
 def _gather_fields(fields: Json, at: String, turn: Turn, turns: list[Turn]) -> None:
     types = (*at.types, *(fields[name] for name in _TYPE_FIELDS if isinstance(fields.get(name), str)))
     for key, value in fields.items():
-        if (
-            isinstance(value, str | list | dict) and key != "logprobs"
-        ):  # which repeat the text, token by token
+        repeats_the_text = key == "logprobs"
+        if isinstance(value, str | list | dict) and not repeats_the_text:
             is_an_id = isinstance(value, dict) and value.get("id") == key
             path = f"{at.path}.{'*' if is_an_id else key[:_LONGEST_NAME]}".removeprefix(".")
             _gather(value, String("", path, (*at.keys, key), types), turn, turns)
