@@ -15,10 +15,10 @@ from dipmark_vllm.detect.rewriting import Edit
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.reading import unread
 from dipmark_vllm.reading.blocks import Block, compose
+from dipmark_vllm.reading.extracted import Extracted
 from dipmark_vllm.reading.markdown import markdown_blocks
 from dipmark_vllm.reading.opendocument import mend_lists
 from dipmark_vllm.reading.pages import undo_pagination
-from dipmark_vllm.reading.sandbox import Extracted
 
 _MAX_UNPACKED_BYTES = 1 << 29
 _MARKS = {"bold": "**", "italic": "*", "code": "`"}

@@ -5,23 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any
 
 from dipmark_vllm.child import Child, ChildEnded, Parent
-from dipmark_vllm.detect.rewriting import Edit
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.reading.extracted import Extracted
 
 TIME_LIMIT_SECONDS = 120
 MEMORY_LIMIT_BYTES = 4 << 30
 
 _stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
-
-
-class Extracted(NamedTuple):
-    text: str
-    formatting: list[Edit]
-    warnings: list[str]
-    sheets: list[list[list[str]]]  # of a spreadsheet: each one's rows
 
 
 _idle: list[Child] = []
@@ -51,8 +44,7 @@ def extract(data: bytes, is_html: bool = False) -> Extracted:
     _idle.append(parser)
     if isinstance(answer, str):
         raise DipmarkError(answer)
-    text, formatting, warnings, sheets = answer
-    return Extracted(text, list(map(tuple, formatting)), warnings, sheets)
+    return Extracted.from_json(answer)
 
 
 def _idle_parser() -> Child:
@@ -63,11 +55,11 @@ def _idle_parser() -> Child:
     return Child(__name__)
 
 
-def _answers_to(is_html: bool, data: bytes) -> Iterator[Extracted | str]:
+def _answers_to(is_html: bool, data: bytes) -> Iterator[list[Any] | str]:
     from dipmark_vllm.reading import documents
 
     try:
-        yield documents.extract(data, is_html)
+        yield documents.extract(data, is_html).to_json()
     except DipmarkError as error:
         yield str(error)
     except Exception as error:  # a damaged file can raise anything
