@@ -9,6 +9,7 @@ A child that has not finished its request is never asked again: it is killed.
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -37,12 +38,25 @@ class Child:
     """Runs `module`, which serves a `Parent`. An idle child ends by itself when this process does."""
 
     def __init__(
-        self, module: str, environment: Mapping[str, str] | None = None, log: IO[Any] | None = None
+        self,
+        module: str,
+        environment: Mapping[str, str] | None = None,
+        log: IO[Any] | None = None,
+        has_children: bool = False,
     ) -> None:
+        """One that `has_children` leads a process group, so that they are killed with it."""
+        self._leads_a_group = has_children and hasattr(os, "killpg")
         command = [sys.executable, "-P", "-m", module]  # -P imports nothing from the working folder
         pipe = subprocess.PIPE
         stderr = log or subprocess.DEVNULL
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=stderr, env=environment)
+        self.process = subprocess.Popen(
+            command,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=stderr,
+            env=environment,
+            start_new_session=self._leads_a_group,
+        )
 
     @property
     def is_alive(self) -> bool:
@@ -56,7 +70,7 @@ class Child:
         `seconds` limits the sum of all waits for the child. What the caller spends on an answer is free.
         """
         assert self.process.stdout
-        watch = _Watch(self.process, seconds, stop)
+        watch = _Watch(self._kill, seconds, stop)
         is_finished = False
         try:
             with watch:
@@ -74,11 +88,17 @@ class Child:
 
     def close(self) -> None:
         assert self.process.stdin and self.process.stdout
-        self.process.kill()
-        self.process.wait()
+        self._kill()
         self.process.stdout.close()
         with suppress(BrokenPipeError):
             self.process.stdin.close()
+
+    def _kill(self) -> None:
+        if self._leads_a_group and self.process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):  # it has ended by itself
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.wait()
 
     def _send(self, request: Any, data: bytes) -> None:
         assert self.process.stdin
@@ -90,11 +110,9 @@ class Child:
 class _Watch:
     """Kills a process from another thread, which ends any read or write that is blocked on it."""
 
-    def __init__(
-        self, process: subprocess.Popen[bytes], seconds: float, stop: threading.Event | None
-    ) -> None:
+    def __init__(self, kill: Callable[[], None], seconds: float, stop: threading.Event | None) -> None:
         self.cause: Cause | None = None
-        self._process = process
+        self._kill = kill
         self._deadline = time.monotonic() + seconds
         self._stop = stop
         self._done = threading.Event()
@@ -121,8 +139,7 @@ class _Watch:
         while not self._done.wait(_WATCH_SECONDS):
             self.cause = self._cause_to_kill()
             if self.cause:
-                self._process.kill()
-                self._process.wait()
+                self._kill()
                 return
 
     def _cause_to_kill(self) -> Cause | None:
@@ -163,4 +180,5 @@ def _limit_resources(memory_bytes: int | None) -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump would put the text on disk
         if memory_bytes is not None:
-            resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
+            _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)  # a child's child may need more
+            resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, ceiling))

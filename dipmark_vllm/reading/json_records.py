@@ -16,14 +16,21 @@ from dipmark_vllm.reading.streams import Streams
 from dipmark_vllm.reading.unread import garbling
 
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN must not reach our own JSON, as an id
+_MOST_BRACKETS = 5_000_000  # an object of two characters takes thirty times that in memory
 _LONGEST_REPLY = 200_000  # characters; a longer file of JSON is not something that a model wrote
 
 
+class InvalidJson(DipmarkError):
+    """The text may yet be prose."""
+
+
 def parsed(text: str) -> Any:
+    if len(text) > _MOST_BRACKETS and text.count("{") + text.count("[") > _MOST_BRACKETS:
+        raise DipmarkError(f"it holds more than the limit of {_MOST_BRACKETS:,} objects and lists; split it")
     try:
         return _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
-        raise DipmarkError(f"it is not valid JSON: {error}") from None
+        raise InvalidJson(f"it is not valid JSON: {error}") from None
 
 
 class JsonRecords:

@@ -5,29 +5,21 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.reading.kinds import HEAD_BYTES, Kind, kind_of
-from dipmark_vllm.reading.record import MAX_FILE_BYTES, FieldNames, Record, limited
+from dipmark_vllm.reading.record import MAX_FILE_BYTES, ReadingOptions, Record, limited
 from dipmark_vllm.reading.tables import csv_records
 from dipmark_vllm.reading.text_records import text_records
 
 STDIN = "-"
 
-Format = Literal["auto", "text", "jsonl", "json", "csv", "docx", "pdf", "html"]
-
 _WHOLE_FILE_KINDS = ("html", "email", "zip", "document")
 
 
-@dataclass(frozen=True)
-class Reader:
-    format: Format = "auto"
-    names: FieldNames = field(default_factory=FieldNames)
-    encoding: str | None = None
-
+class Reader(ReadingOptions):
     def read(self, path: Path) -> Iterator[Record]:
         source = str(path)
         try:
@@ -52,6 +44,8 @@ class Reader:
                 raise DipmarkError("it is empty, or has no records")
         except DipmarkError as error:
             yield Record(source, error)
+        except MemoryError:
+            yield Record(source, DipmarkError("it needs too much memory to be read; split it"))
         except (UnicodeError, LookupError) as error:
             yield Record(source, DipmarkError(f"cannot decode it: {error}"))
 

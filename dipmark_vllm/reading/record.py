@@ -69,6 +69,16 @@ class FieldNames:
     prompt: str = "prompt"
 
 
+Format = Literal["auto", "text", "jsonl", "json", "csv", "docx", "pdf", "html"]
+
+
+@dataclass(frozen=True)
+class ReadingOptions:
+    format: Format = "auto"
+    names: FieldNames = field(default_factory=FieldNames)
+    encoding: str | None = None
+
+
 def limited(data: AnyStr) -> AnyStr:
     if len(data) > MAX_FILE_BYTES:
         raise DipmarkError(TOO_LARGE)

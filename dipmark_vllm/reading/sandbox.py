@@ -1,23 +1,34 @@
-"""Documents are parsed in a child process, so one that crashes or hangs the parser costs one record."""
+"""Parsing in child processes, under limits of time and memory.
 
+Every document has one, so a document that crashes or hangs its parser costs one record. An upload is read
+wholly in another, so the verifier's own process never looks inside a file.
+"""
+
+import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import asdict
 from importlib.util import find_spec
 from typing import Any
 
 from dipmark_vllm.child import Child, ChildEnded, Parent
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.reading.extracted import Extracted
+from dipmark_vllm.reading.packing import unpacked
+from dipmark_vllm.reading.record import ReadingOptions, Record
 
 TIME_LIMIT_SECONDS = 120
 MEMORY_LIMIT_BYTES = 4 << 30
+UPLOAD_SECONDS = 600  # for all that is inside one file
+UPLOAD_MEMORY_BYTES = 3 << 29
 
 _stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 
 
 _idle: list[Child] = []
+_idle_readers: list[Child] = []
 
 
 @contextmanager
@@ -47,12 +58,37 @@ def extract(data: bytes, is_html: bool = False) -> Extracted:
     return Extracted.from_json(answer)
 
 
+def read_upload(
+    reader: ReadingOptions, data: bytes, name: str, stop: threading.Event | None = None
+) -> Iterator[Record]:
+    """The records come as they are read, without their `fields`. Setting `stop` ends the reading."""
+    child = _living(_idle_readers) or _new_reader()
+    try:
+        with closing(child.ask([asdict(reader), name], data, seconds=UPLOAD_SECONDS, stop=stop)) as answers:
+            yield from map(unpacked, answers)
+    except ChildEnded:
+        cause = "it needs too much time or memory, so it was not read to its end; split it into smaller files"
+        yield Record(name, DipmarkError(cause))
+    else:
+        _idle_readers.append(child)
+
+
 def _idle_parser() -> Child:
+    return _living(_idle) or Child(__name__)
+
+
+def _new_reader() -> Child:
+    # NumPy reserves memory for a thread on every core, which would count against the limit.
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    return Child("dipmark_vllm.reading.upload_worker", environment, has_children=True)
+
+
+def _living(idle: list[Child]) -> Child | None:
     with suppress(IndexError):
-        while not (parser := _idle.pop()).is_alive:
-            parser.close()
-        return parser
-    return Child(__name__)
+        while not (child := idle.pop()).is_alive:
+            child.close()
+        return child
+    return None
 
 
 def _answers_to(is_html: bool, data: bytes) -> Iterator[list[Any] | str]:

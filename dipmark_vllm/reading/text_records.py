@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from dipmark_vllm.detect.texts import MAX_LENGTH, Document
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.reading.decoding import decoded, refuse_secrets
-from dipmark_vllm.reading.json_records import JsonRecords, parsed
+from dipmark_vllm.reading.json_records import InvalidJson, JsonRecords, parsed
 from dipmark_vllm.reading.json_strings import as_written
 from dipmark_vllm.reading.kinds import Kind, document_suffix
 from dipmark_vllm.reading.record import MAX_FILE_BYTES, FieldNames, Record, limited
@@ -97,7 +97,7 @@ def _whole_text_records(text: str, records: JsonRecords, source: str, kind: Kind
     if kind != "text" and _JSON_START.match(text):
         try:
             value = parsed(text)
-        except DipmarkError:
+        except InvalidJson:
             # Taken for prose, a cut export would give one verdict for all who wrote in it.
             if kind in ("json", "jsonl"):
                 raise

@@ -1,5 +1,6 @@
 """Records of the files that must be read whole: documents, web pages, archives and e-mails."""
 
+import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -65,7 +66,9 @@ class WholeFile:
             if isinstance(data, DipmarkError):
                 yield Record(source, data)
                 continue
+            digests = (hashlib.sha256(data).hexdigest(),) if name else ()
             for record in self._read_stream(BytesIO(data), source, kind, deeper):
+                record.digests = (*digests, *record.digests)
                 record.fields = {**fields, **record.fields}
                 yield record
 

@@ -1,3 +1,6 @@
+from io import BytesIO
+from zipfile import ZIP_DEFLATED, ZipFile
+
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.reading.reader import Reader
 
@@ -14,3 +17,11 @@ def contents(records):
 
 def errors(records):
     return [str(record.text) for record in records if isinstance(record.text, DipmarkError)]
+
+
+def zipped(files):
+    file = BytesIO()
+    with ZipFile(file, "w", ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return file.getvalue()
