@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Literal
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.files import replacing
 
-Kind = Literal["report", "plot", "capacity run", "load test", "list of results"]
+Kind = Literal["report", "plot", "capacity run", "load test"]
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _PLOT_MAKER = "dipmark-vllm plot"
@@ -22,9 +22,6 @@ _SIGNATURES: dict[Kind, re.Pattern[bytes]] = {
     "plot": re.compile(rb"(?s)\A(\x89PNG|<\?xml|%PDF).*" + _PLOT_MAKER.encode()),
     "capacity run": re.compile(rb'\A\{"format":1,"model":'),
     "load test": re.compile(rb'\A\{\s+"url": .*+\s+"model": .*+\s+"policy": '),
-    "list of results": re.compile(
-        rb'\A\{"(source|group)": .*"(verdict|error)": |\A\xef\xbb\xbf"name","verdict",'
-    ),
 }
 
 

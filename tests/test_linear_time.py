@@ -11,8 +11,9 @@ import dipmark_vllm
 from dipmark_vllm import DipmarkError
 from dipmark_vllm.detect.cleaning import CLEANING, composed
 from dipmark_vllm.detect.rewriting import rewrite
-from dipmark_vllm.reading.containers import Allowance, email_members
+from dipmark_vllm.reading.containers import Allowance
 from dipmark_vllm.reading.kinds import kind_of
+from dipmark_vllm.reading.mail import parse_mail
 from dipmark_vllm.reading.unread import in_pdf
 from tests.pumping import hang_guard, hanging_input
 
@@ -91,7 +92,7 @@ def test_a_pdf_of_many_pictures_is_looked_through_at_once():
 
 def test_an_email_with_a_huge_header_is_read_or_refused_at_once():
     with hang_guard():
-        (body,), _ = email_members(b"From: " + b"a@b," * 100_000 + b"\n\nWords.", Allowance())
-        assert body.data == b"Words."
+        (body,) = parse_mail(b"From: " + b"a@b," * 100_000 + b"\n\nWords.", Allowance()).bodies
+        assert body.text == "Words."
         with pytest.raises(DipmarkError, match="header is longer"):
-            email_members(b"Content-Type: text/plain" + b";a=b" * 100_000 + b"\n\nWords.", Allowance())
+            parse_mail(b"Content-Type: text/plain" + b";a=b" * 100_000 + b"\n\nWords.", Allowance())

@@ -1,5 +1,7 @@
 """What `detect` and `calibrate` share: their input options, and how they find their files."""
 
+import codecs
+import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -32,6 +34,8 @@ EncodingOption = Annotated[
     typer.Option(metavar="NAME", show_default="UTF-8 or UTF-16", help="Of text files."),
 ]
 
+_LONGEST_RESULT_BYTES = 1 << 26
+
 Identity = tuple[int, int]  # a file's device and inode, which its links share
 
 
@@ -58,10 +62,37 @@ def _swept(folder: Path, private: set[Identity]) -> Iterator[Path]:
     for path in files_under(folder):
         if _identities([path]) & private:
             continue
-        if kind := kind_of(path):
+        if os.path.islink(path) and os.path.isdir(path) and os.access(path, os.R_OK):
+            _say_skipped(path, "it is a link to a folder above the one that is checked")
+        elif os.path.exists(path) and not (path.is_file() or path.is_dir()):
+            _say_skipped(path, "it is a pipe, a socket or a device")
+        elif kind := kind_of(path) or (_holds_only_results(path) and "list of results"):
             _say_skipped(path, f"it is an earlier {kind}")
         else:
             yield path
+
+
+def _holds_only_results(path: Path) -> bool:
+    """Whether it is what --json or a report's CSV gave. One more field may hold a user's own text."""
+    from dipmark_vllm.detect.result import Detection
+
+    known = {"source", "line", "id", "choice", "turn", "part", "group", "members", *Detection.__slots__}
+    has_a_verdict = False
+    with suppress(OSError, ValueError, TypeError, RecursionError), path.open("rb") as file:
+        start = file.peek()
+        if start.startswith(codecs.BOM_UTF8 + b'"name",'):
+            from dipmark_vllm.report.summary import CSV_HEADER
+
+            columns = set(start.splitlines()[0].decode("utf-8-sig").replace('"', "").split(","))
+            return "log10_p" in columns and columns.issubset(CSV_HEADER)
+        if not start.startswith((b'{"source": ', b'{"group": ')):
+            return False
+        for result in map(json.loads, iter(lambda: file.readline(_LONGEST_RESULT_BYTES), b"")):
+            if not known.issuperset(result):
+                return False
+            has_a_verdict |= "log10_p" in result
+        return has_a_verdict
+    return False
 
 
 def _say_skipped(path: Path, cause: str) -> None:

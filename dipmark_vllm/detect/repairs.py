@@ -10,6 +10,7 @@ from itertools import pairwise
 
 from dipmark_vllm.detect.cleaning import replacing
 from dipmark_vllm.detect.lookalikes import lookalikes
+from dipmark_vllm.detect.markup import comment_marks, entities, tags, token_markers
 from dipmark_vllm.detect.rewriting import Edit, Step
 
 _QUOTES = dict.fromkeys("‘’‚", "'") | dict.fromkeys("“”„", '"')
@@ -93,11 +94,16 @@ def _is_unspaced(character: str) -> bool:
 
 
 REPAIRS: tuple[Step, ...] = (
+    token_markers,
+    entities,
+    tags,
+    entities,  # HTML that was itself escaped has a second layer
     _hidden,
     _typography,
     _wide_spaces,
     lookalikes,
     _quoting,
+    comment_marks,
     _spare_spaces,
     _wrapping,
 )

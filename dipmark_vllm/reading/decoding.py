@@ -4,6 +4,11 @@ import re
 
 from dipmark_vllm.errors import DipmarkError
 
+OTHER_ENCODING = (
+    "its letters are saved in an older way that cannot be told for sure; save it again as UTF-8 or as .docx "
+    "(in a terminal: name its encoding, as in --encoding cp1252)"
+)
+
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _SECRET = re.compile(
     r"""\bsecret["']?\s*=\s*["'][0-9a-fA-F]{32}["']|-----BEGIN PRIVATE KEY-----\s+MC4CAQAwBQYDK2Vw"""
@@ -14,9 +19,11 @@ _BARE_SECRET = re.compile(r"\A\s*[0-9a-fA-F]{32}\s*\Z")
 def decoded(text: str) -> str:
     """`text`, which was decoded with "surrogateescape" so that a bad byte spoils only its own record."""
     if "\0" in text:
-        raise DipmarkError("it is binary, not text")
+        raise DipmarkError(
+            "it is a binary file of a kind that is not read; save its text as .docx, PDF or .txt"
+        )
     if not text.isascii() and _UNDECODED.search(text):
-        raise DipmarkError("it is not UTF-8 or UTF-16 text; name its encoding, as in --encoding cp1252")
+        raise DipmarkError(OTHER_ENCODING)
     return text
 
 

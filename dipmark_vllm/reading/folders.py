@@ -1,28 +1,51 @@
-"""The files to check under a folder."""
+"""The files to check under a folder, and the files that no person wrote."""
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-_HIDDEN = (".", "~$", "__MACOSX")  # ~$ is Word's lock
+_HIDDEN = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")  # ~$ is Word's lock
+_JUNK_NAMES = ("._", ".DS_Store", ".~lock.", "~$", "Thumbs.db", "desktop.ini")
+_JUNK_SIGNATURES = (b"\0\5\x16\7", b"\0\0\0\1Bud1")  # of the first two
+_LARGEST_LOCK_BYTES = 400
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(_HIDDEN) and name not in (".", "..")
+def is_junk(name: str, data: bytes) -> bool:
+    """Whether a system left this in an archive. A name alone does not say so, as anyone can choose it."""
+    path = PurePosixPath(name)
+    looks_like_junk = len(data) <= _LARGEST_LOCK_BYTES or data.startswith(_JUNK_SIGNATURES)
+    return (path.name.startswith(_JUNK_NAMES) and looks_like_junk) or path.name == "Thumbs.db"
 
 
 def files_under(folder: Path) -> Iterator[Path]:
-    """In order of name.
+    """All but the hidden ones, in order of name. Links are followed, and no folder is entered twice.
 
-    A folder that cannot be listed stands for itself, so that reading it gives the error.
+    A folder that cannot be listed stands for itself, and so does a link to one that is above `folder`.
     """
-    try:
-        names = sorted(os.listdir(folder))
-    except OSError:
-        yield folder
-        return
-    for path in (folder / name for name in names if not is_hidden(name)):
-        if path.is_dir() and not path.is_symlink():
-            yield from files_under(path)
-        elif path.is_file():
+    top = Path(os.path.realpath(folder))
+    entered = set()
+
+    def walk(path: Path) -> Iterator[Path]:
+        real = Path(os.path.realpath(path))
+        comes_by_its_own_name = real.is_relative_to(top) and real != top / path.relative_to(folder)
+        if real in entered or (comes_by_its_own_name and not _has_hidden_part(real.relative_to(top))):
+            return
+        entered.add(real)
+        names = None if real in top.parents else _names_in(path)
+        if names is None:
             yield path
+        for inner in (path / name for name in names or () if not name.startswith(_HIDDEN)):
+            yield from walk(inner) if os.path.isdir(inner) else [inner]
+
+    return walk(folder)
+
+
+def _names_in(folder: Path) -> list[str] | None:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return None
+
+
+def _has_hidden_part(path: Path) -> bool:
+    return any(name.startswith(_HIDDEN) for name in path.parts)

@@ -1,28 +1,54 @@
 """Pooling records that share an author, a thread or a conversation."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from dipmark_vllm.detect.texts import Document, Pool
+from dipmark_vllm.display import counted
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.reading.record import Record
+from dipmark_vllm.reading.parts import Piece, in_common
+from dipmark_vllm.reading.record import PartKind, Record
 
 
 def pooled(records: Iterable[Record], field: str) -> Iterator[Record]:
-    """One record for each value of `field`. Those that cannot be pooled come first, as errors."""
-    groups: dict[str, list[Document]] = {}
+    """For each value of `field`, a pool of the authors' own texts, and then one for each kind of part.
+
+    Records that cannot be pooled come first, as errors.
+    """
+    own: dict[str, list[Document]] = {}
+    parts: dict[str, dict[PartKind, list[Piece]]] = defaultdict(lambda: defaultdict(list))
+    unread: Counter[str] = Counter()  # by group, or under "" where that is not known
     for record in records:
         value = _value(record, field)
+        name = "" if value is None else str(value).strip()
         if not isinstance(record.text, Document):
+            unread[name] += 1
             yield record
-        elif value is None or not str(value).strip():
+        elif not name:
             yield replace(record, text=DipmarkError(f"it has no `{field}` to be grouped by"))
+        elif record.part:
+            own.setdefault(name, [])
+            parts[name][record.part.kind].append((record.part, record.text))
         else:
-            groups.setdefault(str(value).strip(), []).append(record.text)
-    for name, members in groups.items():
-        yield Record(name, Pool(members))
+            own.setdefault(name, []).append(record.text)
+
+    for name, members in own.items():
+        if members:
+            first = replace(members[0], warnings=[*members[0].warnings, *_warnings(unread[name], unread[""])])
+            yield Record(name, Pool([first, *members[1:]]))
+        for pieces in parts[name].values():
+            labels, documents = zip(*pieces, strict=True)
+            yield Record(name, Pool(documents), part=in_common(labels))
+
+
+def _warnings(members: int, strays: int) -> Iterator[str]:
+    if members:
+        yield f"This verdict leaves out {counted(members, 'member')} of the group that could not be read."
+    if strays:
+        yield f"{counted(strays, 'record')} could not be read, and may belong to this group."
 
 
 def _value(record: Record, field: str) -> Any:
@@ -30,10 +56,18 @@ def _value(record: Record, field: str) -> Any:
     for name in (field, field.casefold()):
         if name in record.fields:
             return record.fields[name]
+    if "." in field:
+        return _nested(record.fields, field)
     origins = {
         "source": record.source,
         "folder": os.path.dirname(record.source) or ".",
-        "conversation": str(replace(record, choice=None, turn=None)),
+        "conversation": str(replace(record, choice=None, turn=None, part=None)),
         "id": record.id,
     }
     return origins.get(field)
+
+
+def _nested(value: Any, path: str) -> Any:
+    for name in path.split("."):
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return value

@@ -30,7 +30,7 @@ def parsed(text: str) -> Any:
     try:
         return _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
-        raise InvalidJson(f"it is not valid JSON: {error}") from None
+        raise InvalidJson(f"it is not valid JSON, and may be cut short; export it again: {error}") from None
 
 
 class JsonRecords:

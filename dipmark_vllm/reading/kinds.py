@@ -8,37 +8,42 @@ import re
 from pathlib import PurePath
 from typing import Literal
 
+import puremagic
+
 from dipmark_vllm.errors import DipmarkError
 
-Kind = Literal["auto", "text", "jsonl", "json", "csv", "stream", "html", "email", "zip", "document"]
+Kind = Literal[
+    "auto",
+    "text",
+    "jsonl",
+    "json",
+    "csv",
+    "stream",
+    "calendar",
+    "html",
+    "email",
+    "mailbox",
+    "zip",
+    "document",
+]
 
 HEAD_BYTES = 4096
 
-_BY_SUFFIX: dict[str, Kind] = {
-    **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
-    ".json": "json",
-    **dict.fromkeys([".csv", ".tsv"], "csv"),
-    **dict.fromkeys([".html", ".htm", ".xhtml"], "html"),
-    **dict.fromkeys([".eml", ".mhtml", ".mht"], "email"),
-}
+_JSON_SUFFIXES: dict[str, Kind] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
 _DOCUMENT_SUFFIXES = (".pdf", ".docx", ".odt", ".pptx", ".xlsx")
 
-_OCR = "run OCR on it first"
-_UNPACK = "unpack it first, or pack it as .zip"
 _EXPORT = "export it as .docx or PDF"
 _DOWNLOAD = "it has no text of its own, so download the document that it points to"
-_REFUSED_BYTES = {
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|....ftyp(hei|mif|avif)": ("an image", _OCR),
-    rb"AT&TFORM": ("a DjVu scan", _OCR),
-    rb"ID3[\x02-\x04]|OggS\0|fLaC\0|RIFF....(WAVE|AVI )|\0...ftyp": ("sound or video", "transcribe it first"),
-    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": ("a compressed file", _UNPACK),
-    rb"7z\xbc\xaf|Rar!\x1a|.{257}ustar[\0 ]": ("a 7z, RAR or tar archive", _UNPACK),
-    rb"PAR1[\0-\x1f]|SQLite format 3\0": ("a Parquet or SQLite file", "export it as CSV or JSON Lines"),
-    rb"%!PS": ("PostScript", "convert it to PDF"),
-    rb"\xffWPC": ("a WordPerfect document", _EXPORT),
-    rb"L\0\0\0\x01\x14\x02\0|book\0\0\0\0mark": ("a shortcut", _DOWNLOAD),
+_BINARY_REFUSALS = {  # by a word in the file's media type, or in the name of its format
+    ("image/",): ("an image", "ask for the document itself, or turn it into text with OCR"),
+    ("audio", "video"): ("sound or video", "transcribe it first"),
+    ("compress", "archive"): ("an archive other than a zip", "unpack it first, or pack it as .zip"),
+    ("database",): ("a database", "export it as CSV or JSON Lines"),
+    ("shortcut",): ("a shortcut", _DOWNLOAD),
 }
+_SHORTEST_SIGNATURE = 3  # bytes; a text may well begin with "BM", as a bitmap does
 _REFUSED_TEXT = {
+    "%!PS": ("PostScript", "convert it to PDF"),
     r"\[(InternetShortcut|Desktop Entry)\]": ("a shortcut", _DOWNLOAD),
     r'\{(?=.*"(doc_id|resource_id)":)(?=.*"(url|email|resource_key)":)': (
         "a Google Drive shortcut",
@@ -48,10 +53,9 @@ _REFUSED_TEXT = {
     r"<\?xml.*<office:document\s": ("a flat OpenDocument file", "save it as .odt"),
     r"<\?xml.*<\?mso-application": ("an Office XML file", _EXPORT),
     r"(<\?xml.*)?<svg[\s>]": ("an SVG image", _EXPORT),
-    r"<\?xml": ("XML", "convert it to text, or pass --format text"),
+    r"<\?xml": ("XML", f"{_EXPORT} (in a terminal: --format text reads it as it is)"),
 }
 
-_BYTE_REFUSALS = {re.compile(rb"\A(?:%b)" % start, re.S): why for start, why in _REFUSED_BYTES.items()}
 _TEXT_REFUSALS = {re.compile(rf"\A(?:{start})", re.S): why for start, why in _REFUSED_TEXT.items()}
 
 # Possessive repeats and atomic groups give nothing back, so a file that nearly matches fails at once.
@@ -62,7 +66,11 @@ _HTML = re.compile(
 _HTML_FRAGMENT = re.compile(
     r"\A<(p|div|article|main|section|table|h[1-6]|ol|ul|span)[\s>].*</\w", re.I | re.S
 )
-_HEADER_LINE = re.compile(r"\A(?:[A-Za-z][\w-]*:|From \S+ )")
+_TAG = re.compile(r"<[a-zA-Z!]")
+_CONTROL = re.compile("[\0-\b\x0e-\x1a]")
+_MAILBOX = re.compile(r"\AFrom \S++ (?>[^\n]*?\d:\d\d)[^\n]*+\n[A-Za-z][\w-]*+:")
+_HEADER_LINE = re.compile(r"\A[A-Za-z][\w-]*:")
+_ANY_MAIL_HEADER = re.compile(r"^(From|To|Subject|Date|X-[\w-]++|ARC-Seal):", re.I | re.M)
 _BLANK_LINE = re.compile(r"\n\r?\n")
 _EMAIL_HEADER = re.compile(r"^(MIME-Version|Content-Type|Message-ID|Received|Return-Path):", re.I | re.M)
 _EVENT = re.compile(r"\A(?:(?:id|event|retry)?:[^\r\n]*+\s++)*data: ?\{")
@@ -74,25 +82,60 @@ def kind_of(head: bytes, name: str) -> Kind:
         return "zip"
     if _DOCUMENT.match(head):
         return "document"
-    for signature, refusal in _BYTE_REFUSALS.items():
-        if signature.match(head):
-            raise _refusal(*refusal)
 
-    text = head.decode(json.detect_encoding(head), "replace").lstrip()
+    suffix = PurePath(name).suffix.lower()
+    if suffix in _DOCUMENT_SUFFIXES and b"%PDF-" in head:  # a PDF may have something before its signature
+        return "document"
+    encoding = json.detect_encoding(head)
+    text = head.decode(encoding, "replace").lstrip()
+    is_falsely_wide = not encoding.startswith("utf-8") and "\ufffd" in text[:-1]
+    if is_falsely_wide or _CONTROL.search(text):
+        _refuse_binary(head)
+    return _kind_of_text(text, suffix)
+
+
+def is_mailbox(text: str) -> bool:
+    return _MAILBOX.match(text) is not None
+
+
+def _kind_of_text(text: str, suffix: str) -> Kind:
+    """A suffix counts only where the text could be what it says."""
     if _HTML.match(text):
         return "html"
-    if _HEADER_LINE.match(text) and _EMAIL_HEADER.search(_BLANK_LINE.split(text)[0]):
+    if is_mailbox(text):
+        return "mailbox"
+    headers = _BLANK_LINE.split(text)[0] if _HEADER_LINE.match(text) else ""
+    is_named_mail = suffix in (".eml", ".mhtml", ".mht") and bool(_ANY_MAIL_HEADER.search(headers))
+    if is_named_mail or _EMAIL_HEADER.search(headers):
         return "email"
+    if text.startswith("BEGIN:VCALENDAR"):
+        return "calendar"
     if _EVENT.match(text):
         return "stream"
     for pattern, refusal in _TEXT_REFUSALS.items():
         if pattern.match(text):
             raise _refusal(*refusal)
 
-    suffix = PurePath(name).suffix.lower()
-    if suffix in _DOCUMENT_SUFFIXES and b"%PDF-" in head:  # a PDF may have something before its signature
-        return "document"
-    return _BY_SUFFIX.get(suffix, "html" if _HTML_FRAGMENT.match(text) else "auto")
+    if text.startswith(('{"', "{\n", "[{", "[\n")):
+        return _JSON_SUFFIXES.get(suffix, "auto")
+    if suffix in (".csv", ".tsv"):
+        return "csv"
+    if _HTML_FRAGMENT.match(text) or (suffix in (".html", ".htm", ".xhtml") and _TAG.search(text)):
+        return "html"
+    return _JSON_SUFFIXES.get(suffix, "auto")
+
+
+def _refuse_binary(head: bytes) -> None:
+    """By name, if the library knows the format. Otherwise it may be text with a stray control character."""
+    try:
+        found = puremagic.magic_string(head)[0]
+    except (puremagic.PureError, ValueError):
+        return
+    if len(found.byte_match) < _SHORTEST_SIGNATURE or found.mime_type.startswith("text/"):
+        return
+    description = f"{found.mime_type} {found.name}".lower()
+    known = (why for words, why in _BINARY_REFUSALS.items() if any(word in description for word in words))
+    raise _refusal(*next(known, (f"a binary file ({found.name})", _EXPORT)))
 
 
 def document_suffix(name: str) -> bool:

@@ -32,17 +32,17 @@ def part_records(label: Record, pieces: Iterable[Piece]) -> Iterator[Record]:
     small: dict[PartKind, dict[Part, list[Document]]] = defaultdict(dict)
     for part, documents in by_part.items():
         if sum(map(len, documents)) >= _ENOUGH_ALONE:
-            yield replace(label, text=_joined(documents), part=part)
+            yield replace(label, text=joined(documents), part=part)
         else:
             small[part.kind][part] = documents
 
     for parts in small.values():
-        pooled = _joined([document for documents in parts.values() for document in documents])
+        pooled = joined([document for documents in parts.values() for document in documents])
         if len(pooled) > _TOO_SMALL_TO_SCORE:
-            yield replace(label, text=pooled, part=_in_common(list(parts)))
+            yield replace(label, text=pooled, part=in_common(list(parts)))
 
 
-def _in_common(parts: Sequence[Part]) -> Part:
+def in_common(parts: Sequence[Part]) -> Part:
     """A pool of several people's words names none of them."""
     first = parts[0]
     has_one_author = all(part.author == first.author for part in parts)
@@ -50,7 +50,7 @@ def _in_common(parts: Sequence[Part]) -> Part:
     return Part(first.kind, first.author if has_one_author else None, first.place if has_one_place else None)
 
 
-def _joined(documents: Sequence[Document]) -> Document:
+def joined(documents: Sequence[Document]) -> Document:
     formatting: list[Edit] = []
     offset = 0
     for document in documents:

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.reading.containers import Nesting
+from dipmark_vllm.reading.decoding import OTHER_ENCODING
 from dipmark_vllm.reading.kinds import HEAD_BYTES, Kind, kind_of
 from dipmark_vllm.reading.record import MAX_FILE_BYTES, ReadingOptions, Record, limited
 from dipmark_vllm.reading.tables import csv_records
@@ -16,7 +18,7 @@ from dipmark_vllm.reading.text_records import text_records
 
 STDIN = "-"
 
-_WHOLE_FILE_KINDS = ("html", "email", "zip", "document")
+_WHOLE_FILE_KINDS = ("html", "email", "mailbox", "zip", "document")
 
 
 class Reader(ReadingOptions):
@@ -32,7 +34,7 @@ class Reader(ReadingOptions):
         return self.read_stream(io.BytesIO(data), source)
 
     def read_stream(
-        self, file: Any, source: str, kind: Kind | None = None, nesting: Any = None
+        self, file: Any, source: str, kind: Kind | None = None, nesting: Nesting | None = None
     ) -> Iterator[Record]:
         """A file that is inside another comes with that one's `nesting`, and perhaps its `kind`."""
         is_empty = True
@@ -46,12 +48,16 @@ class Reader(ReadingOptions):
             yield Record(source, error)
         except MemoryError:
             yield Record(source, DipmarkError("it needs too much memory to be read; split it"))
-        except (UnicodeError, LookupError) as error:
+        except UnicodeError:
+            yield Record(source, DipmarkError(OTHER_ENCODING))
+        except LookupError as error:
             yield Record(source, DipmarkError(f"cannot decode it: {error}"))
 
-    def _records(self, file: Any, source: str, kind: Kind | None, nesting: Any) -> Iterator[Record]:
+    def _records(
+        self, file: Any, source: str, kind: Kind | None, nesting: Nesting | None
+    ) -> Iterator[Record]:
         head = file.read(HEAD_BYTES)
-        encoding = "utf-8" if kind else self.encoding or json.detect_encoding(head)
+        encoding = self.encoding or json.detect_encoding(head)
         kind = kind or self._kind(head, source)
         if kind in _WHOLE_FILE_KINDS:
             from dipmark_vllm.reading.whole_files import WholeFile

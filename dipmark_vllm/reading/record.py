@@ -8,7 +8,8 @@ from dipmark_vllm.detect.texts import Document, Pool
 from dipmark_vllm.errors import DipmarkError
 
 MAX_FILE_BYTES = 1 << 28  # of a document, a .json file, or one line
-TOO_LARGE = "it is larger than the limit of 256 MiB for a document, a .json file or a line"
+TOO_LARGE = "it is larger than the limit of 256 MiB for a document, a .json file or a line; split it"
+DAMAGED = "it is damaged or cut short; ask for a new copy"
 
 
 PartKind = Literal[

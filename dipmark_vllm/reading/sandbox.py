@@ -98,8 +98,8 @@ def _answers_to(is_html: bool, data: bytes) -> Iterator[list[Any] | str]:
         yield documents.extract(data, is_html).to_json()
     except DipmarkError as error:
         yield str(error)
-    except Exception as error:  # a damaged file can raise anything
-        yield f"it is damaged, needs a password, or is of a kind that is not read: {error}"
+    except Exception:  # a damaged file can raise anything
+        yield "it is damaged, needs a password, or is of a kind that is not read; save it as .docx or PDF"
 
 
 if __name__ == "__main__":

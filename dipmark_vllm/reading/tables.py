@@ -1,7 +1,7 @@
 """Records in the rows of a table: a CSV file, or a spreadsheet's sheet."""
 
 import csv
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Self
@@ -9,6 +9,7 @@ from typing import Self
 from dipmark_vllm.detect.texts import Document
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.reading.decoding import decoded
+from dipmark_vllm.reading.quotations import with_quotations
 from dipmark_vllm.reading.record import MAX_FILE_BYTES, FieldNames, Record
 
 Row = Sequence[str]
@@ -43,10 +44,10 @@ class Header:
     def named_columns(self) -> int:
         return sum(map(bool, self.columns))
 
-    def record(self, row: Row, source: str, line: int) -> Record | None:
-        """None for an empty row."""
+    def records(self, row: Row, source: str, line: int) -> Iterable[Record]:
+        """The row's own text, and then what it quotes. An empty row has none."""
         if not any(map(str.strip, row)):
-            return None
+            return ()
         cells = dict(zip(self.columns, row, strict=False))
         record_id = cells.get(self.names.id.casefold())
         record = Record(source, Document(""), line, record_id and record_id.strip(), fields=cells)
@@ -61,7 +62,7 @@ class Header:
             record.text = Document(decoded(text), prompt or None)
         except DipmarkError as error:
             record.text = error
-        return record
+        return with_quotations(record)
 
 
 def csv_records(lines: Iterator[str], source: str, names: FieldNames) -> Iterator[Record]:
@@ -82,8 +83,7 @@ def csv_records(lines: Iterator[str], source: str, names: FieldNames) -> Iterato
             cause = f"it is not valid CSV, up to line {lines_before + rows.line_num}: {error}"
             yield Record(source, DipmarkError(cause), line)
             continue
-        if record := header.record(row, source, line):
-            yield record
+        yield from header.records(row, source, line)
 
 
 def _csv_header(head: list[str], names: FieldNames) -> tuple[Header, str]:
@@ -96,7 +96,8 @@ def _csv_header(head: list[str], names: FieldNames) -> tuple[Header, str]:
     if not candidates:
         first_line = decoded(head[0]).strip()
         raise DipmarkError(
-            f"no column is called `{names.text}`; name one with --text-field: {first_line:.200}"
+            f"no column is called `{names.text}`; give the column with the writing that name. The first row "
+            f"is: {first_line:.200} (in a terminal: name the column with --text-field)"
         )
 
     def merit(candidate: tuple[Header, str]) -> tuple[int, int]:

@@ -10,11 +10,13 @@ from typing import Any, TextIO
 
 from dipmark_vllm.detect.texts import MAX_LENGTH, Document
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.reading.calendars import calendar_text
 from dipmark_vllm.reading.decoding import decoded, refuse_secrets
 from dipmark_vllm.reading.json_records import InvalidJson, JsonRecords, parsed
 from dipmark_vllm.reading.json_strings import as_written
 from dipmark_vllm.reading.kinds import Kind, document_suffix
-from dipmark_vllm.reading.record import MAX_FILE_BYTES, FieldNames, Record, limited
+from dipmark_vllm.reading.quotations import with_quotations
+from dipmark_vllm.reading.record import DAMAGED, MAX_FILE_BYTES, FieldNames, Record, limited
 
 _BLANK_LINES = 4  # that may stand before or between the first lines of JSON
 _JSON_START = re.compile(r'\A\s*+(?:\{\s*+["}]|\[\s*+[\[{"\]])')
@@ -90,7 +92,7 @@ def _whole_text_records(text: str, records: JsonRecords, source: str, kind: Kind
         decoded(text)
     except DipmarkError:
         if kind == "auto" and document_suffix(source):
-            raise DipmarkError("it is damaged: it does not begin as a file with its suffix does") from None
+            raise DipmarkError(DAMAGED) from None
         raise
     if not text.strip():
         return
@@ -105,4 +107,6 @@ def _whole_text_records(text: str, records: JsonRecords, source: str, kind: Kind
             yield from records.of_file(value, text)
             return
     refuse_secrets(text)
-    yield Record(source, as_written(text) if kind != "text" else Document(text))
+    if kind == "calendar":
+        text = calendar_text(text)
+    yield from with_quotations(Record(source, as_written(text) if kind != "text" else Document(text)))

@@ -36,7 +36,7 @@ def test_another_encoding_is_named_not_guessed():
         ("a.txt", b"\xef\xbb\xbf \r\n", "empty"),
         ("a.jsonl", b"\n", "empty"),
         ("a.csv", b"", "empty"),
-        ("a.png", b"\x89PNG\r\n\x1a\n\0\0", "an image, which is not read; run OCR"),
+        ("a.png", b"\x89PNG\r\n\x1a\n\0\0", "an image, which is not read; ask for"),
         ("a.bin", b"\x7fELF\0", "binary"),
         ("a.txt.gz", b"\x1f\x8b\x08", "unpack it"),
         ("a.gdoc", b'{"url": "https://example.org", "doc_id": "1"}', "shortcut"),
