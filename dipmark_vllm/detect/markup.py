@@ -47,12 +47,15 @@ def _tag_edits(text: str) -> Iterator[Edit]:
             written = "\n"
         else:
             written = "\n" * max((1 if name == "li" else 2) - line_ends, 0)
-        if name == "li" and not is_closing:
+        opens_an_item = name == "li" and not is_closing
+        if opens_an_item:
             number = None if number is None else number + 1
             written += f"{number}. " if number else "- "
         elif name[0] == "h" and not is_closing:
             written += "#" * int(name[1]) + " "
-        line_ends, last_end = 0 if written.strip() else line_ends + len(written), match.end()
+        # An item's first paragraph goes on in the line of its number.
+        line_ends = 2 if opens_an_item else 0 if written.strip() else line_ends + len(written)
+        last_end = match.end()
         yield *match.span(), written
 
 

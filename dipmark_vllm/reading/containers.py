@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from io import BytesIO
-from pathlib import PurePosixPath
 from typing import NamedTuple
 from zipfile import ZipFile, ZipInfo
 
@@ -25,6 +24,7 @@ class Member(NamedTuple):
     name: str
     data: bytes | DipmarkError
     kind: Kind | None = None  # where the container says
+    encoding: str | None = None  # likewise
 
 
 @dataclass
@@ -78,7 +78,7 @@ def is_document(archive: ZipFile) -> bool:
 
 def zip_members(archive: ZipFile, allowance: Allowance) -> Iterator[Member]:
     for entry in archive.infolist():
-        if (entry.is_dir() and not entry.file_size) or ".git" in PurePosixPath(entry.filename).parts[:-1]:
+        if (entry.is_dir() and not entry.file_size) or "/.git/" in f"/{entry.filename}":
             continue
         is_too_large = entry.file_size > MAX_FILE_BYTES
         allowance.spend(0 if is_too_large else entry.file_size)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 _HIDDEN = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")  # ~$ is Word's lock
 _JUNK_NAMES = ("._", ".DS_Store", ".~lock.", "~$", "Thumbs.db", "desktop.ini")
@@ -12,9 +12,9 @@ _LARGEST_LOCK_BYTES = 400
 
 def is_junk(name: str, data: bytes) -> bool:
     """Whether a system left this in an archive. A name alone does not say so, as anyone can choose it."""
-    path = PurePosixPath(name)
+    name = name.rpartition("/")[2]
     looks_like_junk = len(data) <= _LARGEST_LOCK_BYTES or data.startswith(_JUNK_SIGNATURES)
-    return (path.name.startswith(_JUNK_NAMES) and looks_like_junk) or path.name == "Thumbs.db"
+    return (name.startswith(_JUNK_NAMES) and looks_like_junk) or name == "Thumbs.db"
 
 
 def files_under(folder: Path) -> Iterator[Path]:

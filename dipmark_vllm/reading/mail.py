@@ -1,5 +1,6 @@
 """An e-mail's MIME parts, and the e-mails in a mailbox. Every part that can hold prose is handed on."""
 
+import codecs
 import email.policy
 import mailbox
 import os
@@ -25,6 +26,7 @@ _SIGNATURE_TYPES = (
     "application/pkcs7-signature",
     "application/x-pkcs7-signature",
 )
+_LINK = re.compile(r"\b(?:https?://|mailto:|cid:)\S+")  # plain text spells out what a page only links to
 _FLOWED_LINE = re.compile(r"\A(>*) ?(.*)", re.DOTALL)
 
 
@@ -105,12 +107,12 @@ def _gather(part: Any, mail: Mail, is_shown: bool = True) -> None:
     elif _is_body(part):
         body = Body(_text_of(part), content_type == "text/html")
         if not is_shown:
-            mail.unshown.append(without_tags(body.text) if body.is_html else body.text)
+            mail.unshown.append(without_tags(body.text) if body.is_html else _LINK.sub("", body.text))
         elif body.text.strip():
             mail.bodies.append(body)
     elif content_type not in _SIGNATURE_TYPES:
         name = part.get_filename() or content_type.replace("/", ".")
-        mail.attachments.append(Member(name, part.get_payload(decode=True) or b""))
+        mail.attachments.append(Member(name, part.get_payload(decode=True) or b"", encoding=_charset(part)))
 
 
 def _gather_inside(whole: Any, mail: Mail, is_shown: bool) -> None:
@@ -127,7 +129,7 @@ def _gather_inside(whole: Any, mail: Mail, is_shown: bool) -> None:
 
 
 def _has_text(part: Any) -> bool:
-    return part.get_content_maintype() == "multipart" or (_is_body(part) and not part.get_payload().isspace())
+    return part.get_content_maintype() == "multipart" or (_is_body(part) and bool(part.get_payload().strip()))
 
 
 def _is_body(part: Any) -> bool:
@@ -138,13 +140,17 @@ def _is_page_resource(part: Any) -> bool:
     return part.get_content_type().startswith(_PAGE_RESOURCES) and not part.is_attachment()
 
 
-def _text_of(part: Any) -> str:
-    payload = part.get_payload(decode=True)
+def _charset(part: Any) -> str | None:
+    """None for one that says nothing: ASCII, which is often UTF-8 in truth, or a name like "unknown-8bit"."""
     try:
-        text = payload.decode(part.get_content_charset("utf-8").replace("us-ascii", "utf-8"), "replace")
-    except LookupError:  # such as "unknown-8bit"
-        text = payload.decode(errors="replace")
-    text = text.replace("\r\n", "\n")
+        name = codecs.lookup(part.get_content_charset("ascii")).name
+    except LookupError:
+        return None
+    return None if name in ("ascii", "utf-8") else name
+
+
+def _text_of(part: Any) -> str:
+    text = part.get_payload(decode=True).decode(_charset(part) or "utf-8", "replace").replace("\r\n", "\n")
     if str(part.get_param("format", "")).lower() != "flowed":
         return text
     return _unflowed(text, deletes_space=str(part.get_param("delsp", "")).lower() == "yes")

@@ -6,7 +6,7 @@ of an earlier message. A text with no words of its own is not split: what it quo
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
@@ -39,12 +39,12 @@ class _Span(NamedTuple):
     part: Part | None
 
 
-def with_quotations(record: Record, pieces: Sequence[Piece] = (), is_mail: bool = False) -> Iterator[Record]:
+def with_quotations(record: Record, pieces: Sequence[Piece] = (), is_mail: bool = False) -> Iterable[Record]:
     """`record` without what it quotes, and then its parts: the quotations, and the `pieces` known so far."""
     document = record.text
     text = document.content if isinstance(document, Document) else None
     if not isinstance(document, Document) or not isinstance(text, str) or not (is_mail or _has_marks(text)):
-        return with_parts(record, pieces) if pieces else iter([record])
+        return with_parts(record, pieces) if pieces else (record,)
 
     spans = list(_marked_spans(text))
     if is_mail:
@@ -63,7 +63,7 @@ def with_quotations(record: Record, pieces: Sequence[Piece] = (), is_mail: bool 
 
 
 def _has_marks(text: str) -> bool:
-    return (">" in text or "&gt;" in text) and _ANY_MARK.search(text) is not None
+    return (">" in text or ("&" in text and "&gt;" in text)) and _ANY_MARK.search(text) is not None
 
 
 def _marked_spans(text: str) -> Iterator[_Span]:

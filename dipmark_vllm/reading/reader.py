@@ -34,12 +34,17 @@ class Reader(ReadingOptions):
         return self.read_stream(io.BytesIO(data), source)
 
     def read_stream(
-        self, file: Any, source: str, kind: Kind | None = None, nesting: Nesting | None = None
+        self,
+        file: Any,
+        source: str,
+        kind: Kind | None = None,
+        nesting: Nesting | None = None,
+        encoding: str | None = None,
     ) -> Iterator[Record]:
-        """A file that is inside another comes with that one's `nesting`, and perhaps its `kind`."""
+        """A file that is inside another comes with that one's `nesting`, and perhaps its kind or encoding."""
         is_empty = True
         try:
-            for record in self._records(file, source, kind, nesting):
+            for record in self._records(file, source, kind, nesting, encoding or self.encoding):
                 is_empty = False
                 yield record
             if is_empty:
@@ -54,10 +59,10 @@ class Reader(ReadingOptions):
             yield Record(source, DipmarkError(f"cannot decode it: {error}"))
 
     def _records(
-        self, file: Any, source: str, kind: Kind | None, nesting: Nesting | None
+        self, file: Any, source: str, kind: Kind | None, nesting: Nesting | None, encoding: str | None
     ) -> Iterator[Record]:
         head = file.read(HEAD_BYTES)
-        encoding = self.encoding or json.detect_encoding(head)
+        encoding = encoding or json.detect_encoding(head)
         kind = kind or self._kind(head, source)
         if kind in _WHOLE_FILE_KINDS:
             from dipmark_vllm.reading.whole_files import WholeFile

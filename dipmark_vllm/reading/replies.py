@@ -17,7 +17,7 @@ from dipmark_vllm.reading.record import Part
 
 # The fields in which a message holds its words, best first. Some exports fill two of them alike.
 _WORD_FIELDS = ("content", "message", "output", "parts", "text", "value")
-_REASONING = re.compile("reason|think|thought")
+_REASONING = re.compile("reasoning|think|thought")
 _TOOLS = re.compile(r"tool|function|arguments|\bcode\b")
 _TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 # Two words, or a run of a script that has no spaces. Ids, hashes and base64 have neither.
@@ -123,8 +123,9 @@ def _split_reasoning(text: str) -> tuple[str, str]:
         before, tag, after = text.partition(closing)
         opens_the_text = before.lstrip().startswith(opening)
         # A tag that a reply only mentions follows its opening twin, or stands inside a sentence.
-        closes_a_line = bool(tag) and opening not in before and (before[-1:] == "\n" or after[:1] == "\n")
-        if opens_the_text or closes_a_line:
+        is_in_a_sentence = before[-1:] in " `'\"(" and not after.startswith("\n")
+        closes_reasoning = bool(tag) and opening not in before and not is_in_a_sentence
+        if opens_the_text or closes_reasoning:
             return before.lstrip().removeprefix(opening), after
     return "", text
 

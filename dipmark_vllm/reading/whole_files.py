@@ -58,7 +58,7 @@ class WholeFile:
 
     def _member_records(self, members: Iterable[Member]) -> Iterator[Record]:
         deeper = Nesting(self._nesting.depth + 1, self._nesting.allowance)
-        for name, data, kind in members:
+        for name, data, kind, encoding in members:
             if deeper.depth > MAX_DEPTH:
                 raise DipmarkError(
                     f"it lies deeper than the limit of {MAX_DEPTH} archives or e-mails; unpack it"
@@ -68,7 +68,7 @@ class WholeFile:
                 yield Record(source, data)
                 continue
             digest = hashlib.sha256(data).hexdigest()
-            for record in self._read_stream(BytesIO(data), source, kind, deeper):
+            for record in self._read_stream(BytesIO(data), source, kind, deeper, encoding):
                 record.digests = (digest, *record.digests)
                 yield record
 

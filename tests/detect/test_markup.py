@@ -41,3 +41,8 @@ def test_comment_marks_are_taken_off(mark):
 @pytest.mark.parametrize("text", ["# Title\n\n* One\n* Two\n* Three\n\n# Next", "Ġanni mar Ġenova u Ċipru."])
 def test_markdown_and_maltese_cost_no_second_reading(text):
     assert list(read(text, 100).readings) == ["first"]
+
+
+def test_a_list_of_paragraphs_keeps_each_beside_its_number():
+    text = "1. One thing\n\n2. Another"
+    assert last_reading(MarkdownIt().render(text)) == text

@@ -102,3 +102,9 @@ def test_each_message_of_a_mailbox_has_its_own_sender(line_end, escape):
 
 def test_a_secret_is_not_read_from_an_email():
     assert "secret" in errors(read("a.eml", mail(f'secret = "{"5a" * 16}"').as_bytes()))[0]
+
+
+def test_an_attachment_is_decoded_as_its_header_says():
+    message = mail(OWN)
+    message.add_attachment("Zażółć", charset="cp1250", filename="a.txt")
+    assert labelled(read("a.eml", message.as_bytes()))[1] == (None, "Zażółć")

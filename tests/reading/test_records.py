@@ -307,3 +307,9 @@ def test_a_users_turn_is_never_a_reply_and_an_unknown_sender_is_named():
         ("prompt", PROSE[0]),
         ("other text by Tutor at log[].text", PROSE[1]),
     ]
+
+
+def test_a_finish_reason_is_not_reasoning():
+    choice = {"message": {"content": f"<think>{PROSE[0]}</think>{PROSE[1]}"}, "finish_reason": "stop"}
+    expected = [(None, PROSE[1]), ("reasoning", PROSE[0])]
+    assert parts_of(read("a.json", json.dumps({"choices": [choice]}))) == expected
