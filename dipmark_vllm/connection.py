@@ -84,7 +84,7 @@ class Connection:
         except httpx.ReadTimeout:
             raise ServerError(f"{url} did not answer within {self._timeout:g} s.") from None
         except httpx.HTTPError as error:  # it quotes an answer that is not HTTP
-            raise ServerError(f"Cannot reach {url}: {self._redactor.text(str(error))}") from None
+            raise ServerError(f"Cannot reach {url}: {self._redactor.text(_why_not(error))}") from None
         except UnicodeEncodeError:
             raise ServerError(f"Cannot send {url} a text that holds half a character.") from None
         answer = self._json_of(response)
@@ -201,6 +201,14 @@ def local_url(host: str, port: int, scheme: str = "http") -> str:
     """Where this machine reaches a server that listens on `host`."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return str(httpx.URL(scheme=scheme, host=host, port=port))
+
+
+def _why_not(error: httpx.HTTPError) -> str:
+    """The system's words for a wrong name, a closed port or a lost network all have one remedy."""
+    is_from_system = str(error).startswith(("[Errno", "[WinError"))
+    if is_from_system or isinstance(error, httpx.ConnectTimeout):
+        return "nothing answers there. Check the address, and that the server is running."
+    return str(error)
 
 
 def _cause(answer: Any) -> Any:

@@ -5,6 +5,8 @@ import sys
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 
@@ -15,19 +17,22 @@ from dipmark_vllm.display import printable
 from dipmark_vllm.outputs import writing
 from dipmark_vllm.reading.record import Record
 from dipmark_vllm.report import wording
-from dipmark_vllm.report.section import Section, now
-from dipmark_vllm.report.summary import Summary, SummaryRow
+from dipmark_vllm.report.section import Gatherer, Section, now
+from dipmark_vllm.report.summary import MarkedFiles, Summary, SummaryRow
 
 _PASSAGES_SHOWN = 10
 _WIDTH = 100
 _REPORT_IN_MEMORY = 1 << 25
-_COLOURS = {"marked": "yellow", "unread": "red", "plain": None}
+_COLOURS = {"marked": "yellow", "in-part": "magenta", "unread": "red", "plain": None}
 
 
 class Printer:
     def __init__(self, as_json: bool) -> None:
         self._as_json = as_json
         self._verdicts: Counter[str] = Counter()
+        self._part_verdicts: Counter[str] = Counter()
+        self._marked_files = MarkedFiles()
+        self._gatherer = Gatherer(_print_section)
         self._with_warnings = 0
         self._threshold = 0.0
         self._missed_by_count = False
@@ -37,7 +42,11 @@ class Printer:
         return self._verdicts["error"] > 0
 
     def add(self, record: Record, result: Detection) -> None:
-        self._verdicts[result.verdict] += 1
+        is_own_or_error = record.part is None or result.error is not None
+        (self._verdicts if is_own_or_error else self._part_verdicts)[result.verdict] += 1
+        section = Section(record, result)
+        if result.verdict == "watermarked":
+            self._marked_files.add(section.row)
         if result.error is not None:
             print(printable(f"dipmark: {record}: {result.error}"), file=sys.stderr)
         else:
@@ -47,17 +56,20 @@ class Printer:
         if self._as_json:
             sys.stdout.write(json.dumps(record.label() | result.to_dict()) + "\n")
         elif result.error is None:
-            _print_section(Section(record, result))
+            self._gatherer.add(section)
 
     def finish(self) -> None:
+        self._gatherer.flush()
         sys.stdout.flush()
-        checked = self._verdicts.total() - self._verdicts["error"]
+        checked = self._verdicts.total() - self._verdicts["error"] + self._part_verdicts.total()
+        is_batch = self._verdicts.total() > 1
         notes: list[str] = []
-        if self._verdicts.total() > 1:
-            notes += (
-                wording.tally(self._verdicts, self._with_warnings),
-                wording.chance_alarms(checked, self._threshold),
-            )
+        if is_batch:
+            notes.append(wording.tally(self._verdicts, self._with_warnings))
+        if self._part_verdicts["watermarked"] or (is_batch and self._part_verdicts):
+            notes.append(wording.tally_of_parts(self._part_verdicts, self._marked_files.only_in_a_part))
+        if notes:
+            notes.append(wording.chance_alarms(checked, self._threshold))
         if checked and not self._as_json:
             notes.append(f"{wording.MARK_MEANS} {wording.NO_MARK_MEANS}")
         if self._missed_by_count and (notes or not self._as_json):
@@ -77,18 +89,23 @@ class Report:
         self._path = path
         self._key_ids = key_ids
         self._rows: list[SummaryRow] = []
+        self._numbers = count(1)
+        self._gatherer = Gatherer(self._write)
         self._sections = SpooledTemporaryFile(_REPORT_IN_MEMORY, "w+", encoding="utf-8", newline="")  # noqa: SIM115
 
     def add(self, record: Record, result: Detection) -> None:
+        self._gatherer.add(Section(record, result, self._key_ids, now(), f"text-{next(self._numbers)}"))
+
+    def _write(self, section: Section) -> None:
         from dipmark_vllm.report.pages import section_html
 
-        section = Section(record, result, self._key_ids, now(), f"text-{len(self._rows) + 1}")
         self._rows.append(section.row)
         self._sections.write(section_html(section))
 
     def finish(self) -> None:
         from dipmark_vllm.report.pages import report_page
 
+        self._gatherer.flush()
         with self._sections, writing(self._path, "report") as file:
             self._sections.seek(0)
             pieces = report_page(Summary(self._rows), iter(lambda: self._sections.read(1 << 20), ""))
@@ -97,9 +114,26 @@ class Report:
 
 
 def _print_section(section: Section) -> None:
-    result, row = section.result, section.row
+    if section.record.part and section.holds_nothing():
+        typer.echo(f"{_title(section)}\n")
+        parts = section.parts
+    else:
+        _print_in_full(section)
+        parts = section.notable_parts
+    for part in parts:
+        _print_section(part)
+
+
+def _title(section: Section) -> str:
+    row = replace(section.row, parts=[])  # its colour is that of its own verdict
+    headline = typer.style(f"{row.headline} ({row.verdict})", fg=_COLOURS[row.status], bold=True)
+    return f"{printable(section.record)}: {headline}"
+
+
+def _print_in_full(section: Section) -> None:
+    result = section.result
     lines = [
-        *wording.findings(result, section.length),
+        *section.findings,
         *(f"Warning: {warning}" for warning in result.warnings),
     ]
     for passage in section.passages[:_PASSAGES_SHOWN]:
@@ -112,8 +146,9 @@ def _print_section(section: Section) -> None:
     if len(result.passages) > _PASSAGES_SHOWN:
         lines.append(f"--json and --html give all {len(result.passages):,} passages.")
     lines += wording.figures(result, section.length)
-    headline = typer.style(f"{row.headline} ({result.verdict})", fg=_COLOURS[row.status], bold=True)
-    typer.echo(f"{printable(row.name)}: {headline}\n" + "".join(f"  {printable(line)}\n" for line in lines))
+    if section.quiet_parts:
+        lines.append(wording.also_checked(section.quiet_parts))
+    typer.echo(f"{_title(section)}\n" + "".join(f"  {printable(line)}\n" for line in lines))
     if result.tokens and section.text is not None:
         runs = (
             typer.style(printable(run.text.replace("\r", "")), _colour(run.green_share))

@@ -16,7 +16,10 @@ from dipmark_vllm.errors import DipmarkError
 def verify(
     result: Annotated[Path, typer.Argument(metavar="RESULT", help="The signed result: a .jws file.")],
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="The text or file that it is said to be about.")
+        Path,
+        typer.Argument(
+            metavar="FILE", help="The text or file that it is about, or the archive that held it."
+        ),
     ],
     public_keys: Annotated[
         Path,
@@ -49,15 +52,22 @@ def _describe(claims: dict[str, Any]) -> str:
     warnings = choices.warnings_for(claims["verdict"], claims["warnings"], choices.reading_warnings(reading))
     is_marked = claims["verdict"] == "watermarked"
     is_retired = is_marked and claims["key_retired"]
+    record = dict(claims["record"])
+    part = record.pop("part", None)
+    marked_parts = claims.get("marked_parts")
     lines = {
         "Signed by": claims["iss"],
         "Signed at": f"{datetime.fromtimestamp(claims['iat'], UTC):%Y-%m-%d %H:%M:%S} UTC",
         "Technique": claims["technique"],
-        "Record": ", ".join(f"{name} {value}" for name, value in claims["record"].items()),
+        "Record": ", ".join(f"{name} {value}" for name, value in record.items()),
+        "Part": part and f"{part}. {wording.NOT_THE_AUTHORS}",
         "Read with": ", ".join(f"{name} {value!r}" for name, value in reading.items() if value is not None),
-        "Verdict": claims["verdict"] + (", with warnings" if warnings else ""),
+        "Verdict": claims["verdict"]
+        + (", in that part" if part else "")
+        + (", with warnings" if warnings else ""),
         "Warnings": " ".join(warnings),
         "Marked": is_marked and _marked_part(claims),
+        "Elsewhere": marked_parts and wording.marked_elsewhere(marked_parts),
         "Retired": is_retired and wording.retired_key(claims["key_id"]),
         "p-value": f"{claims['p_value']:.3g}, against a threshold of {claims['threshold']:g}",
         "Keys tried": f"{', '.join(claims['keys_tried'])}; the best fit is {claims['key_id']}",

@@ -29,8 +29,8 @@ def report_page(summary: Summary, sections_html: Iterable[str]) -> Iterator[str]
     return _templates().get_template("report.html").generate(summary=summary, sections_html=sections_html)
 
 
-def section_html(section: Section) -> str:
-    return render("section.html", section=section)
+def section_html(section: Section, has_scripts: bool = False) -> str:
+    return render("section.html", section=section, has_scripts=has_scripts, is_nested=False)
 
 
 def summary_html(summary: Summary) -> str:

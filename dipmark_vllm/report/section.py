@@ -2,15 +2,17 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from dipmark_vllm.detect.result import Detection, Passage
 from dipmark_vllm.detect.texts import MEMBER_GAP, Pool, content_of
 from dipmark_vllm.reading.record import Record
+from dipmark_vllm.report import wording
 from dipmark_vllm.report.summary import SummaryRow
 
 _LONGEST_WORD = 24  # characters; text without spaces keeps the edges that were found
@@ -41,6 +43,7 @@ class Section:
     signed: str | None = None
     is_pasted: bool = False
     signing_error: str | None = None
+    parts: Sequence["Section"] = ()  # the comments, quotations and so on that go with this text
 
     @cached_property
     def text(self) -> str | None:
@@ -62,7 +65,31 @@ class Section:
 
     @cached_property
     def row(self) -> SummaryRow:
-        return SummaryRow.of(str(self.record), self.length, self.result, self.checked_at, self.anchor)
+        row = SummaryRow.of(self.record, self.length, self.result, self.checked_at, self.anchor)
+        return replace(row, parts=[part.row for part in self.parts])
+
+    @property
+    def findings(self) -> list[str]:
+        scope = [wording.NOT_THE_AUTHORS] if self.record.part else []
+        return [*scope, *wording.findings(self.result, self.length)]
+
+    @property
+    def marked_parts(self) -> list[str]:
+        return [part.row.part for part in self.parts if part.row.is_marked]
+
+    @property
+    def notable_parts(self) -> list["Section"]:
+        return [part for part in self.parts if not part.holds_nothing(self.result.warnings)]
+
+    @property
+    def quiet_parts(self) -> list[str]:
+        """They are only named."""
+        return [part.row.part for part in self.parts if part.holds_nothing(self.result.warnings)]
+
+    def holds_nothing(self, warnings_told: Sequence[str] = ()) -> bool:
+        is_negative = self.result.verdict in ("not_detected", "too_short")
+        has_news = wording.is_borderline(self.result) or not set(self.result.warnings) <= set(warnings_told)
+        return is_negative and not has_news
 
     @cached_property
     def passages(self) -> list[Passage]:
@@ -136,3 +163,26 @@ class Section:
         is_inside_a_word = not self.text[offset - 1 : offset].isspace()
         rest = _WORD_END.match(self.text, offset) if is_inside_a_word else None
         return rest.end() if rest else offset
+
+
+class Gatherer:
+    """Hands each section to `show`, with the parts that follow it under the same label."""
+
+    def __init__(self, show: Callable[[Section], None]) -> None:
+        self._show = show
+        self._held: list[Section] = []
+
+    def add(self, section: Section) -> None:
+        if self._held and not _is_part_of(section.record, self._held[0].record):
+            self.flush()
+        self._held.append(section)
+
+    def flush(self) -> None:
+        if self._held:
+            (first, *parts), self._held = self._held, []
+            self._show(replace(first, parts=parts))
+
+
+def _is_part_of(record: Record, text: Record) -> bool:
+    label = attrgetter("source", "line", "id", "choice", "turn")
+    return record.part is not None and label(record) == label(text)

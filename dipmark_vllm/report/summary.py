@@ -4,20 +4,28 @@ import csv
 import io
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from os.path import commonprefix
 from typing import Self
 
 from dipmark_vllm.detect.result import Detection, Verdict
+from dipmark_vllm.detect.texts import Pool
+from dipmark_vllm.reading.record import Record
 from dipmark_vllm.report import wording
 
-CSV_HEADER = ("name", "verdict", "result", "p_value", "log10_p", "key_id", "method", "warnings", "checked_at")
+CSV_HEADER = (
+    *("name", "verdict", "result", "p_value", "log10_p", "key_id", "method", "warnings", "checked_at"),
+    *("part", "folder"),
+)
 
+_STATUSES = ("marked", "in-part", "unread", "plain")  # the most urgent first
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 @dataclass(frozen=True)
 class SummaryRow:
-    name: str
+    name: str  # it leads with the file's own name
     verdict: Verdict
     headline: str
     checked_at: str
@@ -28,22 +36,53 @@ class SummaryRow:
     threshold: float = 0.0
     key_id: str = ""
     method: str = ""
+    folder: str = ""  # the folders, archives and e-mails that the file lies in
+    file: str = ""  # what it shares with every other text of its file, or of its record in a file of many
+    part: str = ""  # empty for the author's own text
+    parts: list["SummaryRow"] = field(default_factory=list)
 
     @classmethod
-    def of(cls, name: str, length: int, result: Detection, checked_at: str, anchor: str = "") -> Self:
-        headline = wording.headline(result, length)
+    def of(cls, record: Record, length: int, result: Detection, checked_at: str, anchor: str = "") -> Self:
+        is_group = isinstance(record.text, Pool)
+        folder, _, file_name = ("", "", record.source) if is_group else record.source.rpartition("/")
+        row = cls(
+            str(replace(record, source=file_name)),
+            result.verdict,
+            wording.headline(result, length, record.part),
+            checked_at,
+            anchor,
+            result.warnings if result.error is None else [result.error],
+            folder=folder,
+            file=repr((record.source, record.line, record.id)),
+            part=str(record.part or ""),
+        )
         if result.error is not None:
-            return cls(name, "error", headline, checked_at, anchor, [result.error])
-        key_id = result.key_id if result.verdict == "watermarked" else ""
-        figures = result.p_value, result.log10_p, result.threshold, key_id, result.method
-        return cls(name, result.verdict, headline, checked_at, anchor, result.warnings, *figures)
+            return row
+        return replace(
+            row,
+            p_value=result.p_value,
+            log10_p=result.log10_p,
+            threshold=result.threshold,
+            key_id=result.key_id if row.is_marked else "",
+            method=result.method,
+        )
+
+    @property
+    def is_marked(self) -> bool:
+        return self.verdict == "watermarked"
+
+    @property
+    def with_parts(self) -> list["SummaryRow"]:
+        return [self, *self.parts]
 
     @property
     def status(self) -> str:
-        """The style that it gets: marked, unread or plain."""
-        if self.verdict == "watermarked":
+        """The style that it gets. Only the author's own text can make it `marked`."""
+        if self.is_marked and not self.part:
             return "marked"
-        return "unread" if self.notes else "plain"
+        if any(row.is_marked for row in self.with_parts):
+            return "in-part"
+        return "unread" if any(row.notes for row in self.with_parts) else "plain"
 
     def cells(self) -> list[str | float | None]:
         name, notes = _as_text(self.name), _as_text(" ".join(self.notes))
@@ -57,7 +96,26 @@ class SummaryRow:
             *words,
             notes,
             self.checked_at,
+            _as_text(self.part),
+            _as_text(self.folder),
         ]
+
+
+class MarkedFiles:
+    """Counts the files that are marked only in a part. It holds nothing of unmarked ones."""
+
+    def __init__(self, rows: Iterable[SummaryRow] = ()) -> None:
+        self._by_status: dict[str, set[str]] = {"marked": set(), "in-part": set()}
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: SummaryRow) -> None:
+        if row.status in self._by_status:
+            self._by_status[row.status].add(row.file)
+
+    @property
+    def only_in_a_part(self) -> int:
+        return len(self._by_status["in-part"] - self._by_status["marked"])
 
 
 @dataclass(frozen=True)
@@ -66,20 +124,36 @@ class Summary:
 
     @property
     def by_urgency(self) -> list[SummaryRow]:
-        return sorted(self.rows, key=lambda row: ("marked", "unread", "plain").index(row.status))
+        return sorted(self.rows, key=lambda row: _STATUSES.index(row.status))
 
     @property
     def counts(self) -> Counter[str]:
         return Counter(row.status for row in self.rows)
 
     @property
+    def only_in_a_part(self) -> int:
+        return MarkedFiles(self.rows).only_in_a_part
+
+    @cached_property
+    def shared_folder(self) -> str:
+        """It is said once, so that it buries no row's name."""
+        return "/".join(commonprefix([row.folder.split("/") for row in self.rows]))
+
+    def folder_of(self, row: SummaryRow) -> str:
+        return row.folder.removeprefix(self.shared_folder).strip("/")
+
+    @property
+    def results(self) -> list[SummaryRow]:
+        return [each for row in self.rows for each in row.with_parts]
+
+    @property
     def chance_alarms(self) -> str:
-        checked = [row for row in self.rows if row.verdict != "error"]
+        checked = [row for row in self.results if row.verdict != "error"]
         return wording.chance_alarms(len(checked), max((row.threshold for row in checked), default=0))
 
     @property
     def csv(self) -> str:
-        return csv_head() + csv_lines(row.cells() for row in self.rows)
+        return csv_head() + csv_lines(row.cells() for row in self.results)
 
 
 def csv_head() -> str:

@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from dipmark_vllm.detect.readings import DISGUISE_WARNING
 from dipmark_vllm.detect.result import Detection
 from dipmark_vllm.display import counted
+from dipmark_vllm.reading.record import Part, PartKind
 from dipmark_vllm.report.choices import is_about_a_choice
 
 MARK_MEANS = (
@@ -17,6 +18,7 @@ NO_MARK_MEANS = (
     "No mark does not show that a person wrote the text: it may be short, edited, predictable, or from "
     "another model."
 )
+NOT_THE_AUTHORS = "This is about one part of the file. It is no verdict on the author's own text."
 REPAIRED = "Layout, typography or lost formatting was undone first. The p-value allows for that."
 MODEL_HINT = (
     "These verdicts are by count. A language model finds the mark in less than half as much text: "
@@ -27,6 +29,8 @@ WHOLE_TEXT = 0.85  # the share of a text from which its passages count as all of
 _BORDERLINE = 30  # times the threshold, up to which an undetected text is called borderline
 _RAREST_LOG10 = -12
 _LARGE_NUMBERS = ((10**9, "billion"), (10**6, "million"))
+_COUNTABLE: set[PartKind] = {"comment", "quotation", "prompt", "tool call"}
+_TERMINAL_REMEDY = " (in a terminal: "
 
 
 def marked_share(result: Detection, length: int) -> float:
@@ -41,24 +45,47 @@ def is_partly_unread(warnings: list[str]) -> bool:
     return any(warning != DISGUISE_WARNING and not is_about_a_choice(warning) for warning in warnings)
 
 
-def headline(result: Detection, length: int) -> str:
+def is_borderline(result: Detection) -> bool:
+    return result.verdict == "not_detected" and result.p_value <= _BORDERLINE * result.threshold
+
+
+def headline(result: Detection, length: int, part: Part | None = None) -> str:
+    where = f" in {_noun(part)}" if part else ""
     if result.verdict == "error":
         return "Could not be checked"
     if result.verdict == "watermarked":
-        return (
-            "Watermark found in part of this text" if is_partly_marked(result, length) else "Watermark found"
-        )
+        if not part and is_partly_marked(result, length):
+            where = " in part of this text"
+        return f"Watermark found{where}"
     if is_partly_unread(result.warnings):
-        return "No watermark found, but not all was read"
+        return f"No watermark found{where}, but not all was read"
     if any(map(is_about_a_choice, result.warnings)):
-        return "No watermark found, but the search was narrowed"
-    return "Too short to tell" if result.verdict == "too_short" else "No watermark found"
+        return f"No watermark found{where}, but the search was narrowed"
+    return "Too short to tell" if result.verdict == "too_short" else f"No watermark found{where}"
+
+
+def _noun(part: Part) -> str:
+    return f"a {part.kind}" if part.kind in _COUNTABLE else part.kind
+
+
+def marked_elsewhere(parts: Sequence[str]) -> str:
+    return f"A watermark was found outside the author's own text, in: {'; '.join(parts)}."
+
+
+def also_checked(parts: Sequence[str]) -> str:
+    return f"Also checked, with no watermark found: {'; '.join(parts)}."
+
+
+def without_terminal_remedy(problem: str) -> str:
+    """For someone who has only the page. Such a remedy always comes last."""
+    before, remedy, after = problem.partition(_TERMINAL_REMEDY)
+    return f"{before}." if remedy and after.endswith(".") else before
 
 
 def findings(result: Detection, length: int) -> Iterator[str]:
     """How sure the verdict is, and what it is about."""
     if result.error is not None:
-        yield f"{result.error[:1].upper()}{result.error[1:]}."
+        yield f"{result.error[:1].upper()}{result.error[1:].removesuffix('.')}."
     elif result.verdict == "watermarked":
         yield f"Among texts written without the key, {_how_few(result.log10_p)} would score this high."
         if is_partly_marked(result, length):
@@ -72,7 +99,7 @@ def findings(result: Detection, length: int) -> Iterator[str]:
     elif result.verdict == "too_short":
         words = 100 if result.model else 200
         yield f"There is too little text to judge. A mark usually takes about {words} words to show, or more."
-    elif result.p_value <= _BORDERLINE * result.threshold:
+    elif is_borderline(result):
         yield (
             f"The result is borderline, and chance cannot be ruled out: {_how_few(result.log10_p)} unmarked "
             "texts would score this high, which is not rare enough for a verdict. More text may settle it."
@@ -127,6 +154,14 @@ def tally(verdicts: Counter[str], with_warnings: int) -> str:
         f"{checked:,} checked: {verdicts['watermarked']:,} watermarked, {verdicts['not_detected']:,} not "
         f"detected, {verdicts['too_short']:,} too short. Errors: {verdicts['error']:,}. With warnings: "
         f"{with_warnings:,}."
+    )
+
+
+def tally_of_parts(verdicts: Counter[str], only_in_a_part: int) -> str:
+    checked = verdicts.total() - verdicts["error"]
+    return (
+        f"Other parts, such as comments and quotations: {checked:,} checked, {verdicts['watermarked']:,} "
+        f"watermarked. Marked only in a part: {counted(only_in_a_part, 'file')}."
     )
 
 

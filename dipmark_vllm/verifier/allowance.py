@@ -8,6 +8,7 @@ from operator import length_hint
 from fastapi import HTTPException
 
 from dipmark_vllm.detect.texts import MEMBER_GAP, Document, Pool
+from dipmark_vllm.display import counted
 from dipmark_vllm.models import Prompt
 from dipmark_vllm.verifier.analysts import Caller
 
@@ -91,8 +92,9 @@ class Bill:
         available = allowance.left() + self._reserved
         if texts > available:
             wait = math.ceil((wait_for - available) * _HOUR / allowance.limit)
+            when = counted(wait, "second") if wait < 120 else counted(math.ceil(wait / 60), "minute")
             raise HTTPException(
-                429, f"you have reached {limit}; try again in {wait:,} s", {"Retry-After": str(wait)}
+                429, f"you have reached {limit}; try again in {when}", {"Retry-After": str(wait)}
             )
 
 

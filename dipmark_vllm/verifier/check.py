@@ -3,6 +3,7 @@
 import logging
 import secrets
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import PurePath
@@ -13,8 +14,9 @@ from fastapi import HTTPException
 from dipmark_vllm.detect import Detection, Detector
 from dipmark_vllm.errors import ConfigError, DipmarkError
 from dipmark_vllm.reading import sandbox
-from dipmark_vllm.report import choices, pages
-from dipmark_vllm.report.section import Section, now
+from dipmark_vllm.reading.record import Record
+from dipmark_vllm.report import choices, pages, wording
+from dipmark_vllm.report.section import Gatherer, Section, now
 from dipmark_vllm.verifier.allowance import Bill, cost_of
 from dipmark_vllm.verifier.intake import stop_if
 from dipmark_vllm.verifier.queries import Job, Submission
@@ -22,6 +24,8 @@ from dipmark_vllm.verifier.signing import claims_of
 from dipmark_vllm.verifier.state import Verifier
 
 logger = logging.getLogger("dipmark.verifier")
+
+Signature = dict[str, str]
 
 _CANNOT_SIGN = "a pool, or a text with formatting, cannot be signed; upload the file itself"
 _NO_SIGNING_KEY = "the verifier has no signing key that it can read; tell its operator"
@@ -52,7 +56,7 @@ class Check:
             raise DipmarkError(
                 "this verifier has no signing key; its operator can name one with --signing-key"
             )
-        answers = [self._answer(submission, result) for submission, result in self._results()]
+        answers = [self._answer(*each) for each in self._signed_results()]
         if not self._job.is_single:
             return {"results": answers}
         if error := answers[0].get("error"):
@@ -60,19 +64,25 @@ class Check:
         return answers[0]
 
     def as_sections(self) -> Any:
-        sections = []
-        for submission, result in self._results():
-            record = submission.record
-            if self._job.is_single:
-                record = replace(record, source="Pasted text")
-            anchor = f"r{secrets.token_hex(6)}"
-            section = Section(record, result, self._key_ids, now(), anchor, is_pasted=self._job.is_single)
-            if self._job.options.sign and result.error is None:
-                signature = self._signature(submission, result)
-                problem = signature.get("signing_error") or signature.get("error")
-                section = replace(section, signed=signature.get("signed"), signing_error=problem)
-            sections.append({"html": pages.section_html(section), "row": asdict(section.row)})
-        return {"sections": sections}
+        sections: list[Section] = []
+        gatherer = Gatherer(sections.append)
+        for record, result, signature in self._signed_results():
+            section = Section(
+                replace(record, source="Pasted text") if self._job.is_single else record,
+                _for_the_page(result),
+                self._key_ids,
+                now(),
+                anchor=f"r{secrets.token_hex(6)}",
+                signed=signature.get("signed"),
+                is_pasted=self._job.is_single,
+                signing_error=signature.get("signing_error") or signature.get("error"),
+            )
+            gatherer.add(section)
+        gatherer.flush()
+        shown = [
+            {"html": pages.section_html(each, has_scripts=True), "row": asdict(each.row)} for each in sections
+        ]
+        return {"sections": shown}
 
     def _paid_submissions(self) -> list[Submission]:
         """Files are read no further than the allowance reaches, and only while someone waits."""
@@ -110,17 +120,26 @@ class Check:
             result.warnings = choices.warnings_for(result.verdict, result.warnings, self._choice_warnings)
             yield submission, result
 
-    def _answer(self, submission: Submission, result: Detection) -> dict[str, Any]:
-        answer = result.to_dict()
-        if self._job.options.sign and result.error is None:
-            signature = self._signature(submission, result)
-            answer = signature if "error" in signature else answer | signature
-        record = submission.record
+    def _signed_results(self) -> Iterator[tuple[Record, Detection, Signature]]:
+        """An author's result names the file's marked parts, so that it cannot pass for the whole file's."""
+        results = list(self._results())
+        marked_parts: dict[tuple[object, ...], list[str]] = defaultdict(list)
+        for submission, result in results:
+            if submission.record.part and result.verdict == "watermarked":
+                marked_parts[submission.file].append(str(submission.record.part))
+        for submission, result in results:
+            record = submission.record
+            elsewhere = [] if record.part else marked_parts.get(submission.file, [])
+            is_signed = self._job.options.sign and result.error is None
+            yield record, result, self._signature(submission, result, elsewhere) if is_signed else {}
+
+    def _answer(self, record: Record, result: Detection, signature: Signature) -> dict[str, Any]:
+        answer = signature if "error" in signature else result.to_dict() | signature
         if self._job.is_upload:
             return record.label() | answer
         return answer if record.id is None else {"id": record.id} | answer
 
-    def _signature(self, submission: Submission, result: Detection) -> dict[str, str]:
+    def _signature(self, submission: Submission, result: Detection, marked_parts: list[str]) -> Signature:
         """`signed`, or else `error` if the client is at fault, or `signing_error` if the verifier is."""
         if submission.sha256 is None:
             return {"error": _CANNOT_SIGN}
@@ -129,11 +148,17 @@ class Check:
         claims = claims_of(submission.record, result, submission.sha256, self._key_ids)
         if self._job.is_upload:
             claims["reading"] = self._job.reading
+            claims["marked_parts"] = list(dict.fromkeys(marked_parts))
         try:
             return {"signed": self._signer.sign(claims)}
         except ConfigError as error:
             logger.error("A result could not be signed. %s", error)
             return {"signing_error": _NO_SIGNING_KEY}
+
+
+def _for_the_page(result: Detection) -> Detection:
+    error = result.error and wording.without_terminal_remedy(result.error)
+    return replace(result, error=error, warnings=list(map(wording.without_terminal_remedy, result.warnings)))
 
 
 def _narrowed(detector: Detector, key_ids: list[str]) -> Detector:

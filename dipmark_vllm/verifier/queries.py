@@ -75,6 +75,12 @@ class Submission:
     record: Record
     sha256: str | None  # of the text or the file as submitted; None for what cannot be signed
 
+    @property
+    def file(self) -> tuple[object, ...]:
+        """What it shares with the other texts of its file, or of its record in a file of many."""
+        record = self.record
+        return self.sha256, record.digests, record.source, record.line, repr(record.id)
+
 
 @dataclass(frozen=True)
 class Job:

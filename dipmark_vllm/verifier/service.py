@@ -20,7 +20,7 @@ from dipmark_vllm.report.summary import Summary, SummaryRow
 from dipmark_vllm.verifier import paths
 from dipmark_vllm.verifier.allowance import Bill, Ledger
 from dipmark_vllm.verifier.check import Check
-from dipmark_vllm.verifier.intake import Intake
+from dipmark_vllm.verifier.intake import MAX_BODY_BYTES, Intake
 from dipmark_vllm.verifier.queries import Query, first_problem, parse_job
 from dipmark_vllm.verifier.state import Verifier
 
@@ -138,6 +138,7 @@ def verifier_app(verifier: Verifier) -> FastAPI:
             "verifier.html",
             "dipmark_vllm.verifier",
             nonce=nonce,
+            limit_mb=MAX_BODY_BYTES >> 20,
             needs_key=verifier.door.needs_key(verifier.config),
             allow_tokens=verifier.allow_tokens,
             has_model=verifier.detector.has_model,

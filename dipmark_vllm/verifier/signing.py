@@ -68,6 +68,7 @@ def claims_of(record: Record, result: Detection, sha256: str, key_ids: Sequence[
     asked = prompt.plain.removesuffix("\n\n") if isinstance(prompt, Prompt) else prompt
     return {
         "sha256": sha256,
+        "member_sha256": list(record.digests),
         "record": record.label(),
         **{name: getattr(result, name) for name in _RESULT_CLAIMS},
         "keys_tried": list(key_ids),
@@ -83,7 +84,10 @@ def digest_of_text(text: str) -> str:
 
 
 def verified_claims(signed: str, public_keys: Any, content: bytes) -> dict[str, Any]:
-    """The claims of `signed`, if one of `public_keys`, a JWK set, signed it about `content`."""
+    """The claims of `signed`, if one of `public_keys`, a JWK set, signed it about `content`.
+
+    That is the file that was submitted, or a member or attachment of it that holds the text.
+    """
     try:
         key_set = jwt.PyJWKSet.from_dict(public_keys)
     except (jwt.PyJWTError, AttributeError, TypeError):
@@ -98,7 +102,7 @@ def verified_claims(signed: str, public_keys: Any, content: bytes) -> dict[str, 
         raise BadSignature("It was signed with none of these public keys.") from None
     except jwt.PyJWTError as error:
         raise BadSignature(f"It was changed, or is not a signed result: {error}") from None
-    if claims.get("sha256") != hashlib.sha256(content).hexdigest():
+    if hashlib.sha256(content).hexdigest() not in (claims.get("sha256"), *claims.get("member_sha256", ())):
         raise BadSignature("The signature is good, but it is about other content than this file's.")
     return claims
 

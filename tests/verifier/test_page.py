@@ -145,6 +145,94 @@ def test_each_failure_is_told_and_can_be_retried(page):
     expect(status).to_have_text("Done: Watermark found.")
 
 
+def essays(folder, count):
+    folder.mkdir(parents=True)
+    files = [folder / f"pupil {number}.txt" for number in range(count)]
+    for file in files:
+        file.write_text(HUMAN[:1500] if file != files[0] else MARKED, "utf-8")
+    return files
+
+
+def csv_verdicts(page):
+    rows = csv.DictReader(io.StringIO(download(page, "CSV").read_text("utf-8-sig")))
+    return [row["verdict"] for row in rows]
+
+
+def test_a_dropped_folder_is_checked_and_typing_does_not_wipe_its_results(page, tmp_path):
+    folder = tmp_path / "9b"
+    essays(folder / "late", 2)
+    for name in (".DS_Store", ".notes"):
+        (folder / name).write_text("private")
+    browser = page.context.new_cdp_session(page)
+    drag = {"x": 300, "y": 100, "data": {"items": [], "files": [str(folder)], "dragOperationsMask": 1}}
+    for step in ("dragEnter", "dragOver", "drop"):
+        browser.send("Input.dispatchDragEvent", {"type": step, **drag})
+    expect(page.get_by_role("status")).to_contain_text("1 with a watermark; 1 unread")
+
+    page.get_by_label("Paste the text").fill("x")
+    names = page.locator("#summary td:first-child").all_inner_texts()
+    assert [" ".join(name.split()) for name in names] == [
+        "pupil 0.txt in late",
+        ".notes",
+        "pupil 1.txt in late",
+    ]
+
+
+def test_a_file_past_the_stated_limit_gets_advice_where_she_is_looking(page, tmp_path):
+    page.set_viewport_size({"width": 320, "height": 480})
+    expect(page.locator("form")).to_contain_text("up to 64 MB")
+    with (tmp_path / "class.zip").open("wb") as file:
+        file.truncate(74_000_000)
+    page.get_by_label("choose files").set_input_files(file.name)
+    expect(page.get_by_role("status")).to_contain_text("unzip it and drop the folder")
+    expect(page.get_by_role("status")).to_be_in_viewport(ratio=1)
+
+
+def test_one_failing_file_blocks_no_other_and_is_tried_again_alone(page, tmp_path):
+    page.route("**/report", lambda route: route.abort(), times=1)
+    page.get_by_label("choose files").set_input_files(essays(tmp_path / "9b", 3))
+    expect(page.get_by_role("status")).to_contain_text("Files not checked: 1 of 3")
+    assert csv_verdicts(page) == ["error", "not_detected", "not_detected"]
+    page.get_by_role("button", name="Try again").click()
+    expect(page.get_by_role("status")).to_contain_text("Done")
+    assert csv_verdicts(page) == ["watermarked", "not_detected", "not_detected"]
+    assert page.locator("#results section").count() == 3
+
+
+@pytest.mark.parametrize("goes_offline", [False, True])
+def test_the_files_that_were_done_before_a_stop_get_a_summary(page, tmp_path, goes_offline):
+    files = essays(tmp_path / "9b", 3)
+    asked = []
+
+    def hang_after_the_first(route):
+        asked.append(route)
+        if len(asked) == 1:
+            route.continue_()
+
+    page.route("**/report", hang_after_the_first, times=2)
+    page.get_by_label("choose files").set_input_files(files)
+    wait_for(lambda: "file 2 of 3" in page.get_by_role("status").inner_text() and len(asked) == 2)
+    page.context.set_offline(goes_offline)
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.get_by_role("status")).to_contain_text("Files not checked: 2 of 3. You cancelled")
+    page.context.set_offline(False)
+    assert csv_verdicts(page) == ["watermarked", "error", "error"]
+
+
+def test_one_result_is_printed_alone(page, tmp_path):
+    page.get_by_label("choose files").set_input_files(essays(tmp_path / "9b", 3))
+    expect(page.get_by_role("status")).to_contain_text("Done")
+    page.evaluate("() => { window.print = () => {}; }")
+    page.get_by_role("button", name="Print this result").nth(1).click()
+    page.emulate_media(media="print")
+    printed = page.locator("section:visible .name").all_inner_texts()
+    has_summary = page.locator("#summary").is_visible()
+    page.dispatch_event("body", "afterprint")
+    afterwards = page.locator("section:visible").count()
+    page.emulate_media(media="screen")
+    assert (printed, has_summary, afterwards) == (["pupil 1.txt"], False, 4)
+
+
 def test_an_open_page_asks_for_a_key_once_there_is_an_analyst(site, config_file):
     with verifier(config_file) as service, site[0].context.browser.new_page() as page:
         page.goto(service.url)

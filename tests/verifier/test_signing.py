@@ -10,8 +10,8 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from dipmark_vllm.verifier.paths import DETECT, PUBLIC_KEYS, REPORT
-from tests.samples import HUMAN, MARKED
-from tests.support import SECRET, write_config
+from tests.samples import HUMAN, JOURNEYS, MARKED
+from tests.support import DATA, SECRET, write_config
 from tests.verifier.running import client_for
 
 
@@ -91,6 +91,25 @@ def test_an_upload_is_signed_as_it_was_submitted(config_file, verify):
     results = client_for(config_file).post(DETECT, **upload).json()["results"]
     status, said = verify(results[1]["signed"], content, config_file)
     assert status == 0 and "id bo" in said
+
+
+@pytest.mark.parametrize(("signed", "file"), [("zip.jws", "zip.zip"), ("text.jws", "clean/s3.txt")])
+def test_a_result_that_an_earlier_release_signed_still_holds(run, signed, file):
+    given = DATA / "signed" / signed
+    options = "--public-keys", DATA / "signed" / "jwks.json"
+    status, out, _ = run("verify", given, JOURNEYS / file, *options)
+    assert status == 0 and "watermarked" in out
+    assert run("verify", given, JOURNEYS / "odt.odt", *options)[0] == 1
+
+
+def test_a_parts_result_says_so_and_the_authors_names_the_marked_part(config_file, verify):
+    content = json.dumps({"choices": [{"message": {"content": HUMAN, "reasoning": MARKED}}]})
+    upload = {"files": {"file": ("reply.json", content.encode())}, "data": {"sign": "true"}}
+    own, part = client_for(config_file).post(DETECT, **upload).json()["results"]
+    said = " ".join(verify(part["signed"], content, config_file)[1].split())
+    assert "Part: reasoning. This is about one part" in said and "watermarked, in that part" in said
+    said = " ".join(verify(own["signed"], content, config_file)[1].split())
+    assert "Verdict: not_detected" in said and "outside the author's own text, in: reasoning." in said
 
 
 @pytest.mark.parametrize(
