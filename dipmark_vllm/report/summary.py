@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Self
 
 from dipmark_vllm.detect.result import Detection, Verdict
@@ -137,7 +137,8 @@ class Summary:
     @cached_property
     def shared_folder(self) -> str:
         """It is said once, so that it buries no row's name."""
-        return "/".join(commonprefix([row.folder.split("/") for row in self.rows]))
+        levels = zip(*(row.folder.split("/") for row in self.rows), strict=False)
+        return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
     def folder_of(self, row: SummaryRow) -> str:
         return row.folder.removeprefix(self.shared_folder).strip("/")
