@@ -17,9 +17,7 @@ def verify(
     result: Annotated[Path, typer.Argument(metavar="RESULT", help="The signed result: a .jws file.")],
     file: Annotated[
         Path,
-        typer.Argument(
-            metavar="FILE", help="The text or file that it is about, or the archive that held it."
-        ),
+        typer.Argument(metavar="FILE", help="The file that it is about, or the archive that held that."),
     ],
     public_keys: Annotated[
         Path,
@@ -54,6 +52,7 @@ def _describe(claims: dict[str, Any]) -> str:
     is_retired = is_marked and claims["key_retired"]
     record = dict(claims["record"])
     part = record.pop("part", None)
+    verdict = claims["verdict"] + (", in that part" if part else "")
     marked_parts = claims.get("marked_parts")
     lines = {
         "Signed by": claims["iss"],
@@ -62,9 +61,7 @@ def _describe(claims: dict[str, Any]) -> str:
         "Record": ", ".join(f"{name} {value}" for name, value in record.items()),
         "Part": part and f"{part}. {wording.NOT_THE_AUTHORS}",
         "Read with": ", ".join(f"{name} {value!r}" for name, value in reading.items() if value is not None),
-        "Verdict": claims["verdict"]
-        + (", in that part" if part else "")
-        + (", with warnings" if warnings else ""),
+        "Verdict": verdict + (", with warnings" if warnings else ""),
         "Warnings": " ".join(warnings),
         "Marked": is_marked and _marked_part(claims),
         "Elsewhere": marked_parts and wording.marked_elsewhere(marked_parts),

@@ -7,8 +7,7 @@ wholly in another, so the verifier's own process never looks inside a file.
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import closing, suppress
 from dataclasses import asdict
 from importlib.util import find_spec
 from typing import Any
@@ -24,21 +23,8 @@ MEMORY_LIMIT_BYTES = 4 << 30
 UPLOAD_SECONDS = 600  # for all that is inside one file
 UPLOAD_MEMORY_BYTES = 3 << 29
 
-_stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
-
-
 _idle: list[Child] = []
 _idle_readers: list[Child] = []
-
-
-@contextmanager
-def stopped_by(stop: threading.Event) -> Iterator[None]:
-    """A document that this thread is parsing fails as soon as `stop` is set."""
-    token = _stop.set(stop)
-    try:
-        yield
-    finally:
-        _stop.reset(token)
 
 
 def extract(data: bytes, is_html: bool = False) -> Extracted:
@@ -46,7 +32,7 @@ def extract(data: bytes, is_html: bool = False) -> Extracted:
         raise DipmarkError("reading documents and web pages needs dipmark-vllm with the extra `documents`")
     parser = _idle_parser()
     try:
-        (answer,) = parser.ask(is_html, data, seconds=TIME_LIMIT_SECONDS, stop=_stop.get())
+        (answer,) = parser.ask(is_html, data, seconds=TIME_LIMIT_SECONDS)
     except ChildEnded:
         raise DipmarkError(
             f"its reader crashed, or passed the limit of {TIME_LIMIT_SECONDS} s or "

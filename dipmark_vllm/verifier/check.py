@@ -5,6 +5,7 @@ import secrets
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import PurePath
 from typing import Any
@@ -13,7 +14,6 @@ from fastapi import HTTPException
 
 from dipmark_vllm.detect import Detection, Detector
 from dipmark_vllm.errors import ConfigError, DipmarkError
-from dipmark_vllm.reading import sandbox
 from dipmark_vllm.reading.record import Record
 from dipmark_vllm.report import choices, pages, wording
 from dipmark_vllm.report.section import Gatherer, Section, now
@@ -90,7 +90,7 @@ class Check:
         cost = 0
         is_upload = self._job.is_upload
         try:
-            with sandbox.stopped_by(self._abandoned):
+            with closing(self._job.submissions):  # which ends a reader that is still at work
                 for submission in self._job.submissions:
                     stop_if(self._abandoned)
                     if is_upload:

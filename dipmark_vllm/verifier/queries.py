@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
 from io import BytesIO
 from typing import Any, Self
 
@@ -15,8 +16,8 @@ from dipmark_vllm.detect.result import Detail
 from dipmark_vllm.detect.texts import MAX_LENGTH, TOO_LONG, Document, Pool
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.models import Prompt
-from dipmark_vllm.reading.reader import Reader
-from dipmark_vllm.reading.record import FieldNames, Record
+from dipmark_vllm.reading import sandbox
+from dipmark_vllm.reading.record import FieldNames, ReadingOptions, Record
 from dipmark_vllm.verifier.intake import MAX_BODY_BYTES
 from dipmark_vllm.verifier.signing import digest_of_text
 
@@ -85,7 +86,7 @@ class Submission:
 @dataclass(frozen=True)
 class Job:
     options: Options
-    submissions: Iterable[Submission]  # an upload's files are parsed only as these are taken
+    submissions: Generator[Submission]  # an upload's files are parsed only as these are taken
     is_single: bool = False
     is_upload: bool = False
 
@@ -95,15 +96,15 @@ class Job:
         return self.options.model_dump(include={"text_field", "id_field", "encoding"})
 
 
-def parse_job(body: bytes, content_type: str) -> Job:
+def parse_job(body: bytes, content_type: str, abandoned: threading.Event) -> Job:
+    is_upload = content_type.startswith("multipart/")
     try:
-        job = _upload(body, content_type) if content_type.startswith("multipart/") else _json_job(body)
+        return _upload(body, content_type, abandoned) if is_upload else _json_job(body)
     except ValidationError as error:
         raise DipmarkError(first_problem(error)) from None
-    return replace(job, submissions=_with_prompt(job.submissions, job.options.prompt))
 
 
-def _with_prompt(submissions: Iterable[Submission], prompt: str | None) -> Iterator[Submission]:
+def _with_prompt(submissions: Iterable[Submission], prompt: str | None) -> Generator[Submission]:
     for submission in submissions:
         if isinstance(document := submission.record.text, Document):
             document.prompt = document.prompt or prompt
@@ -123,13 +124,12 @@ def _json_job(body: bytes) -> Job:
     query = Query.model_validate(fields)
     if query.texts is not None:
         _check_count(len(query.texts))
-        return Job(
-            query, [_submission(item, f"texts[{place}]", query) for place, item in enumerate(query.texts)]
-        )
+        batch = [_submission(item, f"texts[{place}]", query) for place, item in enumerate(query.texts)]
+        return Job(query, _with_prompt(batch, query.prompt))
     single = query.token_ids if query.text is None else query.text
     if len(single or ()) > MAX_LENGTH:
         raise HTTPException(413, TOO_LONG)
-    return Job(query, [_submission(single, "text", query)], is_single=True)
+    return Job(query, _with_prompt([_submission(single, "text", query)], query.prompt), is_single=True)
 
 
 def _submission(item: Any, source: str, options: Options) -> Submission:
@@ -155,13 +155,14 @@ def _document(given: Any) -> tuple[Document, Any]:
     return Document(item.text, prompt, item.formatting), item.id
 
 
-def _upload(body: bytes, content_type: str) -> Job:
+def _upload(body: bytes, content_type: str, abandoned: threading.Event) -> Job:
     fields, files = _parse_form(body, content_type)
     if not files:
         raise DipmarkError("the form has no file")
     form = Form.model_validate(fields)
-    reader = Reader(names=FieldNames(form.text_field, form.id_field), encoding=form.encoding)
-    return Job(form, _limited(_submissions_in(files, reader)), is_upload=True)
+    reading = ReadingOptions(names=FieldNames(form.text_field, form.id_field), encoding=form.encoding)
+    submissions = _limited(_submissions_in(files, reading, abandoned))
+    return Job(form, _with_prompt(submissions, form.prompt), is_upload=True)
 
 
 def _limited(submissions: Iterable[Submission]) -> Iterator[Submission]:
@@ -174,10 +175,15 @@ def _limited(submissions: Iterable[Submission]) -> Iterator[Submission]:
         yield submission
 
 
-def _submissions_in(files: list[tuple[str, bytes]], reader: Reader) -> Iterator[Submission]:
+def _submissions_in(
+    files: list[tuple[str, bytes]], reading: ReadingOptions, abandoned: threading.Event
+) -> Iterator[Submission]:
+    """This process never looks inside a file."""
     for name, data in files:
         digest = hashlib.sha256(data).hexdigest()
-        yield from (Submission(record, digest) for record in reader.read_bytes(data, name))
+        yield from (
+            Submission(record, digest) for record in sandbox.read_upload(reading, data, name, abandoned)
+        )
 
 
 def _parse_form(body: bytes, content_type: str) -> tuple[dict[str, Any], list[tuple[str, bytes]]]:

@@ -98,7 +98,7 @@ def verifier_app(verifier: Verifier) -> FastAPI:
 
     async def check(request: Request, render: Callable[[Check], Any]) -> Response:
         def work(bill: Bill, body: bytes, abandoned: threading.Event) -> Response:
-            job = parse_job(body, request.headers.get("content-type", ""))
+            job = parse_job(body, request.headers.get("content-type", ""), abandoned)
             return _json(render(Check(verifier, bill, job, abandoned)))
 
         return await serve(request, work)

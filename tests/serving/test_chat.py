@@ -1,6 +1,8 @@
 """The unmodified `openai` client against vLLM's own server and a real chat model."""
 
+import io
 import json
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -10,7 +12,8 @@ import pytest
 from dipmark_vllm import Detector
 from dipmark_vllm.detect import Document
 from dipmark_vllm.keys.config import KeyConfig
-from tests.samples import MARKED
+from dipmark_vllm.verifier.signing import verified_claims
+from tests.samples import HUMAN, MARKED
 from tests.server import STORY
 from tests.support import MODEL, dipmark, wait_for
 
@@ -178,3 +181,18 @@ def test_the_served_model_helps_the_detector_as_it_would_in_transformers(server)
     assert local.log10_p == pytest.approx(by_url.log10_p, rel=0.1)
     assert by_url.log10_p < 1.3 * by_count.log10_p
     assert server.metric("dipmark_requests_total", outcome="scoring") == before + 2
+
+
+def test_an_upload_is_read_checked_and_signed_beside_the_served_model(server):
+    essay = MARKED[:400].encode()
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as writer:
+        writer.writestr("ada.txt", essay)
+        writer.writestr("bo.html", f"<!doctype html><p>{HUMAN[:400]}</p>")
+        writer.writestr("cy.pdf", b"%PDF-1.7 cut short")
+    upload = {"files": {"file": ("class.zip", archive.getvalue())}, "data": {"sign": "true"}}
+    ada, bo, cy = httpx.post(f"{server.url}/v1/watermark/detect", **upload, timeout=600).json()["results"]
+    assert (ada["source"], ada["verdict"], ada["model"]) == ("class.zip/ada.txt", "watermarked", MODEL)
+    assert bo["verdict"] == "not_detected" and "error" in cy
+    public_keys = httpx.get(f"{server.url}/.well-known/jwks.json").json()
+    assert verified_claims(ada["signed"], public_keys, essay)["verdict"] == "watermarked"

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.processes import verifier
 from dipmark_vllm.keys import holders
-from dipmark_vllm.reading import containers
+from dipmark_vllm.reading import sandbox
 from dipmark_vllm.verifier.allowance import CHARACTERS_A_TEXT, Allowance, Bill
 from dipmark_vllm.verifier.intake import Lane
 from dipmark_vllm.verifier.paths import DETECT, SUMMARY
@@ -86,12 +86,12 @@ def test_a_large_file_with_little_text_costs_little_and_bad_input_nothing(config
 
 def test_files_are_read_no_further_than_the_allowance_reaches(config_file, monkeypatch):
     client = analyst(config_file, 50)
-    unpacked = []
-    monkeypatch.setattr(containers, "_unpacked", lambda _, entry: unpacked.append(entry) or b"a")
+    taken, unpacked = [], sandbox.unpacked
+    monkeypatch.setattr(sandbox, "unpacked", lambda row: taken.append(row) or unpacked(row))
     assert status_of(client, 48) == 200
     upload = zipped({f"{number}.txt": "a" for number in range(40)})
     assert [client.post(DETECT, files=upload).status_code for _ in range(5)] == [429] * 5
-    assert len(unpacked) == 3 + 2  # each try that is read costs its reservation
+    assert len(taken) == 3 + 2  # each try that is read costs its reservation
 
 
 def test_a_check_that_our_model_failed_is_free_and_bad_input_is_not(config_file, detector):

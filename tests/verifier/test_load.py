@@ -136,14 +136,15 @@ def test_uploads_never_touch_the_disk(config_file, tmp_path):
 
 @pytest.mark.slow
 def test_hanging_up_ends_the_parser_and_leaves_the_rest_of_a_zip_unread(config, monkeypatch):
-    parsers, idle_parser = [], sandbox._idle_parser
+    parsers, new_reader = [], sandbox._new_reader
 
     def frozen_parser():
-        parsers.append(idle_parser())
+        parsers.append(new_reader())
         os.kill(parsers[-1].process.pid, signal.SIGSTOP)
         return parsers[-1]
 
-    monkeypatch.setattr(sandbox, "_idle_parser", frozen_parser)
+    monkeypatch.setattr(sandbox, "_idle_readers", [])
+    monkeypatch.setattr(sandbox, "_new_reader", frozen_parser)
     with ZipFile(archive := io.BytesIO(), "w") as pages:
         for number in range(3):
             pages.writestr(f"{number}.html", "<html><body><p>Hello</p></body></html>")

@@ -1,10 +1,13 @@
 """The verifier's routes, and who may use them."""
 
+import socket
+
 import pytest
 
 from benchmarks.processes import verifier
 from dipmark_vllm.detect.texts import MAX_LENGTH
 from dipmark_vllm.keys.edits import add_keys
+from dipmark_vllm.reading.reader import Reader
 from dipmark_vllm.verifier import intake, queries
 from dipmark_vllm.verifier.analysts import Door
 from dipmark_vllm.verifier.paths import DETECT, KEYS, REPORT
@@ -58,6 +61,20 @@ def test_size_limits_answer_413(client, monkeypatch):
     monkeypatch.setattr(intake, "MAX_BODY_BYTES", 1000)
     assert client.post(DETECT, json={"text": HUMAN}).status_code == 413
     assert client.post(DETECT, content=iter([b" " * 600] * 2)).status_code == 413  # with no Content-Length
+
+
+def test_the_verifiers_own_process_reads_no_upload(client, monkeypatch):
+    monkeypatch.setattr(Reader, "read_bytes", lambda *_: pytest.fail("it was read here"))
+    (result,) = client.post(DETECT, files={"file": ("a.json", b'{"text": "Hi"}')}).json()["results"]
+    assert result["verdict"] == "too_short"
+
+
+def test_a_verifier_that_is_not_running_is_told_in_plain_words(run):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+        status, _, err = run("detect", "--server", url, JOURNEYS / "clean" / "s3.txt")
+    assert status == 2 and "that the server is running" in err and "Errno" not in err
 
 
 def test_only_the_operator_turns_on_per_token_evidence(client, config):

@@ -3,8 +3,10 @@
 import base64
 import hashlib
 import html
+import io
 import json
 import stat
+import zipfile
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
@@ -91,6 +93,25 @@ def test_an_upload_is_signed_as_it_was_submitted(config_file, verify):
     results = client_for(config_file).post(DETECT, **upload).json()["results"]
     status, said = verify(results[1]["signed"], content, config_file)
     assert status == 0 and "id bo" in said
+
+
+def test_an_essays_result_holds_for_that_essay_and_its_zip_but_for_no_classmates(config_file, tmp_path, run):
+    essays = {"ada.txt": MARKED.encode(), "bo.txt": HUMAN.encode()}
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as writer:
+        for name, data in essays.items():
+            writer.writestr(name, data)
+    client = client_for(config_file)
+    upload = {"files": {"file": ("class.zip", archive.getvalue())}, "data": {"sign": "true"}}
+    (tmp_path / "ada.jws").write_text(client.post(DETECT, **upload).json()["results"][0]["signed"])
+    (tmp_path / "jwks.json").write_text(client.get(PUBLIC_KEYS).text)
+
+    statuses = {}
+    for name, data in {**essays, "class.zip": archive.getvalue()}.items():
+        (tmp_path / name).write_bytes(data)
+        given = tmp_path / "ada.jws", tmp_path / name
+        statuses[name] = run("verify", *given, "--public-keys", tmp_path / "jwks.json")[0]
+    assert statuses == {"ada.txt": 0, "bo.txt": 1, "class.zip": 0}
 
 
 @pytest.mark.parametrize(("signed", "file"), [("zip.jws", "zip.zip"), ("text.jws", "clean/s3.txt")])
