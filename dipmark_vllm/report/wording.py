@@ -65,7 +65,12 @@ def headline(result: Detection, length: int, part: Part | None = None) -> str:
 
 
 def _noun(part: Part) -> str:
-    return f"a {part.kind}" if part.kind in _COUNTABLE else part.kind
+    named = str(part._replace(place=None))
+    return f"a {named}" if part.kind in _COUNTABLE else named
+
+
+def sentence(words: str) -> str:
+    return f"{words[:1].upper()}{words[1:].removesuffix('.')}."
 
 
 def marked_elsewhere(parts: Sequence[str]) -> str:
@@ -85,7 +90,7 @@ def without_terminal_remedy(problem: str) -> str:
 def findings(result: Detection, length: int) -> Iterator[str]:
     """How sure the verdict is, and what it is about."""
     if result.error is not None:
-        yield f"{result.error[:1].upper()}{result.error[1:].removesuffix('.')}."
+        yield sentence(result.error)
     elif result.verdict == "watermarked":
         yield f"Among texts written without the key, {_how_few(result.log10_p)} would score this high."
         if is_partly_marked(result, length):
@@ -167,10 +172,10 @@ def tally_of_parts(verdicts: Counter[str], only_in_a_part: int) -> str:
 
 def chance_alarms(checked: int, threshold: float) -> str:
     expected = checked * threshold
-    sentence = f"Chance alone would give up to {expected:,.3g} alarms, on average, in this many texts."
+    said = f"Chance alone would give up to {expected:,.3g} alarms, on average, in this many texts."
     if 0 < expected < 0.5:
-        sentence += f" That is one false alarm in {_rounded_down(1 / expected)} such batches."
-    return sentence
+        said += f" That is one false alarm in {_rounded_down(1 / expected)} such batches."
+    return said
 
 
 def _how_few(log10_p: float) -> str:

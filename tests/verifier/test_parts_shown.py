@@ -49,7 +49,7 @@ def test_the_terminal_counts_parts_apart_and_gives_a_clean_one_a_line(checked, c
     printer.finish()
     said = " ".join(capsys.readouterr().out.split())
     assert "ada.docx: No watermark found (not_detected)" in said
-    assert f"{COMMENT}: Watermark found in a comment (watermarked) {wording.NOT_THE_AUTHORS}" in said
+    assert f"{COMMENT}: Watermark found in a {COMMENT} (watermarked) {wording.NOT_THE_AUTHORS}" in said
     assert said.count("bo.docx") == 1 and wording.also_checked([str(COMMENT)]) in said
     assert "3 checked: 1 watermarked, 2 not detected" in said
     assert "4 checked, 3 watermarked. Marked only in a part: 1 file." in said
@@ -69,7 +69,7 @@ def test_a_summary_leads_with_each_files_name_and_counts_authors_apart_from_part
     assert len(rows) == len(CLASS) and rows[0]["folder"] == "class.zip/9b"
     assert [(row["result"], row["part"]) for row in rows[:2]] == [
         ("No watermark found", ""),
-        ("Watermark found in a comment", str(COMMENT)),
+        (f"Watermark found in a {COMMENT}", str(COMMENT)),
     ]
 
 
