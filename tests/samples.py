@@ -9,6 +9,7 @@ from tests.support import DATA, program
 
 FROZEN = DATA / "format1"
 JOURNEYS = DATA / "journeys"
+PARTS = DATA / "parts"
 # Written by SmolLM2-135M-Instruct under `dipmark serve`, with the tests' secret.
 REPLIES = [json.loads(line) for line in (FROZEN / "replies.jsonl").read_text("utf-8").splitlines()]
 MARKED = REPLIES[0]["text"]

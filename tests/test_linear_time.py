@@ -14,7 +14,7 @@ from dipmark_vllm.detect.rewriting import rewrite
 from dipmark_vllm.reading.containers import Allowance
 from dipmark_vllm.reading.kinds import kind_of
 from dipmark_vllm.reading.mail import parse_mail
-from dipmark_vllm.reading.unread import in_pdf
+from dipmark_vllm.reading.sources.pdf import stream_warnings
 from tests.pumping import hang_guard, hanging_input
 
 PACKAGE = Path(dipmark_vllm.__file__).parent
@@ -87,7 +87,7 @@ def test_a_long_run_of_accents_is_composed_at_once():
 
 def test_a_pdf_of_many_pictures_is_looked_through_at_once():
     with hang_guard():
-        assert "pictures" in next(in_pdf(b"/Subtype /Image stream " * 50_000, []))
+        assert "pictures" in list(stream_warnings(b"<</Subtype /Image>> stream\nendstream " * 50_000))[-1]
 
 
 def test_an_email_with_a_huge_header_is_read_or_refused_at_once():

@@ -1,62 +1,88 @@
-"""Office files, PDFs and web pages, through xberg. It runs in a process of its own: see `sandbox.py`."""
+"""Office files, PDFs and web pages. This runs in a process of its own: see `sandbox.py`.
+
+`sources` takes out what is not the author's own, xberg reads the rest, and `losses` finds what neither read.
+"""
 
 import asyncio
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from io import BytesIO
 from typing import Any
-from zipfile import ZipFile, is_zipfile
+from zipfile import ZipFile
 
 import xberg
 
 from dipmark_vllm.detect.rewriting import Edit
+from dipmark_vllm.detect.texts import Document
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.reading import unread
+from dipmark_vllm.reading import losses
 from dipmark_vllm.reading.blocks import Block, compose
 from dipmark_vllm.reading.extracted import Extracted
+from dipmark_vllm.reading.garbling import garbling
+from dipmark_vllm.reading.list_styles import mend_lists
 from dipmark_vllm.reading.markdown import markdown_blocks
-from dipmark_vllm.reading.opendocument import mend_lists
 from dipmark_vllm.reading.pages import undo_pagination
+from dipmark_vllm.reading.parts import Piece, joined
+from dipmark_vllm.reading.quotations import has_own_writing
+from dipmark_vllm.reading.record import DAMAGED, Part
+from dipmark_vllm.reading.sources import Source
+from dipmark_vllm.reading.sources.formats import source_of
 
-_MAX_UNPACKED_BYTES = 1 << 29
 _MARKS = {"bold": "**", "italic": "*", "code": "`"}
 _AROUND_THE_ARTICLE = ["nav", "aside", "footer", "body > header", "[role=navigation]", "[role=complementary]"]
 _SURROUNDINGS = re.compile(rb"<(nav|aside|footer|header)\b|\brole=", re.IGNORECASE)
 _SPACE_BEFORE_PUNCTUATION = re.compile(r" (?=[:;,.!?)])")
 _SPREADSHEETS = ("spreadsheet", "ms-excel")
+_FORMATTING_LOST = "The page's formatting was lost, which can hide a mark. Print it to PDF from a browser."
 
 
 def extract(data: bytes, is_html: bool) -> Extracted:
-    package = ZipFile(BytesIO(data)) if data.startswith(b"PK") and is_zipfile(BytesIO(data)) else None
-    if package and sum(entry.file_size for entry in package.infolist()) > _MAX_UNPACKED_BYTES:
-        raise DipmarkError("it unpacks to more than the limit of 512 MiB")
-    document = _parse(data, is_html)
-    blocks = _page_blocks(document) if is_html else list(_blocks(document))
-    is_pdf = document.mime_type == "application/pdf"
-    if is_pdf:
+    source = source_of(data, is_html)
+    document = _parse(source.body, is_html)
+    blocks = _page_blocks(document) if is_html else [*_blocks(document), *map(Block, source.notes)]
+    if document.mime_type == "application/pdf":
         undo_pagination(blocks)
-    if package and "opendocument.text" in document.mime_type:
-        mend_lists(blocks, package)
+    if "opendocument.text" in document.mime_type:
+        mend_lists(blocks, ZipFile(BytesIO(source.body)))
     if is_html:
-        _mark_surroundings(blocks, data)
-    text, formatting = compose(blocks)
+        _mark_surroundings(blocks, source.body)
+    own, pieces = _with_a_body(_composed(blocks), [*source.pieces, *_read_fragments(source)])
+    text = str(own.content)
 
-    warnings = [*unread.garbling(text), *(unread.in_package(package, text) if package else ())]
-    if is_pdf:
-        pages_with_text = {block.page for block in blocks if not block.is_furniture}
-        empty = [page for page in range(1, document.counts.pages + 1) if page not in pages_with_text]
-        warnings += unread.in_pdf(data, empty if None not in pages_with_text else [])
-    if is_html:
-        warnings += unread.in_page(data, text)
+    missed = losses.missed(source.prose, [text, *(str(piece.content) for _, piece in pieces)])
+    warnings = [*garbling(text), *source.warnings, *([losses.UNPLACED] if missed else [])]
     if is_html and any(warning.source == "output_format" for warning in document.processing_warnings):
-        warnings.append(
-            "The page's formatting was lost, which can hide a mark. Print it to PDF from a browser."
-        )
+        warnings.append(_FORMATTING_LOST)
     is_spreadsheet = any(name in document.mime_type for name in _SPREADSHEETS)
     sheets = [table.cells for table in document.tables] if is_spreadsheet else []
-    return Extracted(text, formatting, list(dict.fromkeys(warnings)), sheets)
+    return Extracted(
+        text, list(own.formatting), list(dict.fromkeys(warnings)), sheets, pieces + missed, source.embedded
+    )
+
+
+def _composed(blocks: list[Block]) -> Document:
+    text, formatting = compose(blocks)
+    return Document(text, None, formatting)
+
+
+def _read_fragments(source: Source) -> Iterator[Piece]:
+    by_part: dict[Part, list[str]] = defaultdict(list)
+    for part, fragment in source.fragments:
+        by_part[part].append(fragment)
+    for part, fragments in by_part.items():
+        if blocks := _page_blocks(_parse("".join(fragments).encode(), is_html=True)):
+            yield part, _composed(blocks)
+
+
+def _with_a_body(own: Document, pieces: list[Piece]) -> tuple[Document, list[Piece]]:
+    """If a page has no words of its own, what it quotes is its body."""
+    quoted = [document for part, document in pieces if part.kind == "quotation"]
+    if not quoted or has_own_writing(str(own.content)):
+        return own, pieces
+    others = [(part, document) for part, document in pieces if part.kind != "quotation"]
+    return joined([own, *quoted] if own.content else quoted), others
 
 
 def _parse(data: bytes, is_html: bool, without: list[str] | None = None) -> Any:
@@ -71,7 +97,7 @@ def _parse(data: bytes, is_html: bool, without: list[str] | None = None) -> Any:
         content_filter=xberg.ContentFilterConfig(
             include_headers=True, include_footers=True, include_footnotes=True, strip_repeating_text=False
         ),
-        pdf_options=xberg.PdfConfig(extract_annotations=True, extract_tables=False),
+        pdf_options=xberg.PdfConfig(extract_annotations=False, extract_tables=False),
         html_options=xberg.ConversionOptions(
             extract_metadata=False,
             preprocessing=xberg.PreprocessingOptions(enabled=False),
@@ -88,9 +114,7 @@ def _parse(data: bytes, is_html: bool, without: list[str] | None = None) -> Any:
     given = xberg.ExtractInput(kind="bytes", bytes=data, mime_type="text/html" if is_html else None)
     outcome = asyncio.run(xberg.extract(given, settings))
     if not outcome.results:
-        raise DipmarkError(f"it is damaged or needs a password: {outcome.errors[0].message}")
-    if "outlook" in outcome.results[0].mime_type:
-        raise DipmarkError("it is an Outlook message, which is not read; save it as .eml")
+        raise DipmarkError(DAMAGED)
     return outcome.results[0]
 
 
@@ -128,9 +152,6 @@ def _blocks(document: Any) -> Iterator[Block]:
             counted = f"{items_so_far[node.parent]}." if contents[node.parent].get("ordered") else "-"
             block.kind, block.marker = "item", (node.attributes or {}).get("list_marker", counted)
         yield block
-    for note in document.annotations or []:
-        if note.content and "link" not in str(note.annotation_type):
-            yield Block(note.content, page=note.page_number)
 
 
 def _text_of(content: dict[str, Any]) -> str:

@@ -8,12 +8,12 @@ from typing import Any
 from dipmark_vllm.detect.texts import Document
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.reading.decoding import refuse_secrets
+from dipmark_vllm.reading.garbling import garbling
 from dipmark_vllm.reading.json_strings import as_written, turns_in
 from dipmark_vllm.reading.parts import part_records
 from dipmark_vllm.reading.record import FieldNames, Record
 from dipmark_vllm.reading.replies import Contents, Reply, contents_of
 from dipmark_vllm.reading.streams import Streams
-from dipmark_vllm.reading.unread import garbling
 
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN must not reach our own JSON, as an id
 _MOST_BRACKETS = 5_000_000  # an object of two characters takes thirty times that in memory

@@ -7,6 +7,7 @@ The source comes from a crude pass that shares no code with the reader. What it 
 import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from dipmark_vllm.detect.texts import Document
 from dipmark_vllm.reading.parts import Piece
@@ -19,6 +20,7 @@ UNPLACED = (
 
 _FEWEST_WORDS = 12  # that were missed, for them to be more than a label or a field's code
 _PHRASE_WORDS = 4  # two texts share so many in a row by chance only now and then
+_STRETCH_LETTERS = 16  # likewise
 
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # in these scripts each letter counts as a word
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W\d_{_UNSPACED}]+")
@@ -49,6 +51,8 @@ def missed(source: str, read: Iterable[str]) -> list[Piece]:
     wanted = {phrase for line in doubtful for phrase in _phrases(_words(line))}
     phrases = wanted.intersection(_phrases(words))
     lost = [passage for line in doubtful if (passage := _lost_in(line, vocabulary, phrases))]
+    if _word_count(lost) >= _FEWEST_WORDS:
+        lost = _without_respaced(lost, "".join(words))
     if _word_count(lost) < _FEWEST_WORDS:
         return []
     return [(Part("other text"), Document("\n\n".join(lost)))]
@@ -76,6 +80,19 @@ def _lost_in(line: str, vocabulary: set[str], phrases: set[tuple[str, ...]]) -> 
         return ""
     matches = list(_WORD.finditer(line))
     return line[matches[unread[0]].start() : matches[unread[-1]].end()]
+
+
+def _without_respaced(passages: list[str], letters: str) -> list[str]:
+    """Two readers of a PDF can see the same letters, and put the spaces in different places."""
+    stretches = {passage: set(_stretches("".join(_words(passage)), _STRETCH_LETTERS)) for passage in passages}
+    read = set().union(*stretches.values()).intersection(_stretches(letters, 1))
+    return [passage for passage, own in stretches.items() if not own or not own <= read]
+
+
+def _stretches(letters: str, step: int) -> Iterator[str]:
+    last = len(letters) - _STRETCH_LETTERS
+    starts = chain(range(0, last, step), [last] if last >= 0 else [])
+    return (letters[start : start + _STRETCH_LETTERS] for start in starts)
 
 
 def _words(text: str) -> list[str]:

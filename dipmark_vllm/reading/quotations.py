@@ -62,6 +62,15 @@ def with_quotations(record: Record, pieces: Sequence[Piece] = (), is_mail: bool 
     return with_parts(replace(record, text=body), [*pieces, *quoted])
 
 
+def has_own_writing(text: str) -> bool:
+    return any(map(_is_own_writing, text.splitlines()))
+
+
+def sender_in(line: str) -> str | None:
+    """Whom it names, if it introduces a quotation."""
+    return _name_in(line) if _is_attribution(line) else None
+
+
 def _has_marks(text: str) -> bool:
     return (">" in text or ("&" in text and "&gt;" in text)) and _ANY_MARK.search(text) is not None
 

@@ -23,12 +23,14 @@ MEMORY_LIMIT_BYTES = 4 << 30
 UPLOAD_SECONDS = 600  # for all that is inside one file
 UPLOAD_MEMORY_BYTES = 3 << 29
 
+_LIBRARIES = ("xberg", "lxml", "olefile", "pypdfium2")
+
 _idle: list[Child] = []
 _idle_readers: list[Child] = []
 
 
 def extract(data: bytes, is_html: bool = False) -> Extracted:
-    if not find_spec("xberg"):
+    if not all(map(find_spec, _LIBRARIES)):
         raise DipmarkError("reading documents and web pages needs dipmark-vllm with the extra `documents`")
     parser = _idle_parser()
     try:
@@ -85,7 +87,7 @@ def _answers_to(is_html: bool, data: bytes) -> Iterator[list[Any] | str]:
     except DipmarkError as error:
         yield str(error)
     except Exception:  # a damaged file can raise anything
-        yield "it is damaged, needs a password, or is of a kind that is not read; save it as .docx or PDF"
+        yield "it is damaged, or is of a kind that is not read; ask for a new copy as .docx or PDF"
 
 
 if __name__ == "__main__":

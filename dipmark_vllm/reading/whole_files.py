@@ -13,15 +13,14 @@ from dipmark_vllm.reading import containers, losses, sandbox
 from dipmark_vllm.reading.containers import MAX_DEPTH, Member, Nesting
 from dipmark_vllm.reading.decoding import OTHER_ENCODING, refuse_secrets
 from dipmark_vllm.reading.extracted import Extracted
+from dipmark_vllm.reading.garbling import garbling
 from dipmark_vllm.reading.kinds import Kind
 from dipmark_vllm.reading.mail import Mail, mailbox_members, parse_mail
 from dipmark_vllm.reading.parts import joined, part_records
 from dipmark_vllm.reading.quotations import with_quotations
 from dipmark_vllm.reading.record import FieldNames, Record
 from dipmark_vllm.reading.tables import Header
-from dipmark_vllm.reading.unread import garbling
 
-_OUTLOOK_STREAM = "__substg1.0_".encode("utf-16-le")
 _DECLARED_CHARSET = re.compile(
     rb"""<(?:meta[^<>]+charset|\?xml[^<>]+encoding)=["']?([\w-]+)""", re.IGNORECASE
 )
@@ -53,7 +52,7 @@ class WholeFile:
         if kind == "zip" and not containers.is_document(archive := containers.open_zip(data)):
             return self._member_records(containers.zip_members(archive, allowance))
         return self._document_records(
-            _page(_page_text(data, encoding)) if kind == "html" else _document(data)
+            _page(_page_text(data, encoding)) if kind == "html" else sandbox.extract(data)
         )
 
     def _member_records(self, members: Iterable[Member]) -> Iterator[Record]:
@@ -137,18 +136,6 @@ def _own_text(extracted: Extracted) -> Document:
 
 def _no_text(warnings: Iterable[str]) -> DipmarkError:
     return DipmarkError(" ".join(["it holds no text.", *warnings]).rstrip("."))
-
-
-def _document(data: bytes) -> Extracted:
-    try:
-        return sandbox.extract(data)
-    except DipmarkError:
-        if _OUTLOOK_STREAM not in data:
-            raise
-    raise DipmarkError(
-        "it is an Outlook message (.msg), which is not read; save it as .eml or PDF, and check its "
-        "attachments by themselves"
-    )
 
 
 def _page(page: str) -> Extracted:

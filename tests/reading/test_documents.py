@@ -91,11 +91,10 @@ def test_an_opendocument_list_keeps_its_bullets_and_its_bold():
 @pytest.mark.parametrize(
     ("part", "data", "warning"),
     [
-        ("word/diagrams/data1.xml", f"<a><t>{html.escape(MARKED)}</t></a>", "in a diagram was not read"),
         ("word/media/image1.png", os.urandom(40_000), "pictures"),
         ("word/embeddings/oleObject1.bin", b"x", "embedded file"),
     ],
-    ids=["diagram", "picture", "object"],
+    ids=["picture", "object"],
 )
 def test_a_part_that_was_not_read_is_named(part, data, warning):
     (whole,) = read("a.docx", docx(paragraph(HUMAN[:500])))

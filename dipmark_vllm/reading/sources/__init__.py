@@ -11,6 +11,8 @@ from itertools import groupby
 from dipmark_vllm.detect.texts import Document
 from dipmark_vllm.reading.record import Part
 
+COMPOUND_SIGNATURE = b"\xd0\xcf\x11\xe0"
+
 HIDDEN = Part("hidden text")
 PICTURES = "The file has pictures, and any text in them was not read. A scan or a screenshot needs OCR first."
 UNREAD_OBJECT = "An embedded file was not read. Save it as a file of its own, and check that."

@@ -6,9 +6,7 @@ from io import BytesIO
 from olefile import OleFileIO
 
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.reading.sources import LOCKED, UNREAD_OBJECT, Source, word97
-
-SIGNATURE = b"\xd0\xcf\x11\xe0"
+from dipmark_vllm.reading.sources import COMPOUND_SIGNATURE, LOCKED, UNREAD_OBJECT, Source, word97
 
 _WHOLE_FILES = ("Package", "CONTENTS", "package_stream")  # streams that hold a file as it would be on disk
 _DOCUMENTS = ("WordDocument", "Workbook", "PowerPoint Document")
@@ -24,7 +22,10 @@ def compound_source(data: bytes) -> Source:
     if file.exists("EncryptedPackage"):
         raise DipmarkError(LOCKED)
     if file.exists("__properties_version1.0"):
-        raise DipmarkError("it is an Outlook message, which is not read; save it as .eml")
+        raise DipmarkError(
+            "it is an Outlook message (.msg), which is not read; save it as .eml or PDF, and check its "
+            "attachments by themselves"
+        )
     source = Source(data)
     for name in dict.fromkeys(path[1] for path in file.listdir() if path[0] == "ObjectPool" and path[2:]):
         _take_stream(file, ["ObjectPool", name], f"object{name}", source)
@@ -43,7 +44,7 @@ def compound_source(data: bytes) -> Source:
 
 def take_object(name: str, data: bytes, source: Source) -> None:
     """An embedded file may be wrapped in a compound file."""
-    if not (data.startswith(SIGNATURE) or name.endswith(".bin")):
+    if not (data.startswith(COMPOUND_SIGNATURE) or name.endswith(".bin")):
         source.embedded.append((name, data))
         return
     try:

@@ -9,7 +9,7 @@ from lxml import etree
 
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.reading.losses import without_tags
-from dipmark_vllm.reading.sources import PICTURES, Source, office, opendocument, web
+from dipmark_vllm.reading.sources import LOCKED, PICTURES, Source, office, opendocument, web
 from dipmark_vllm.reading.sources.compound import take_object
 from dipmark_vllm.reading.sources.trees import Element, parse_xml
 
@@ -41,6 +41,8 @@ def package_source(data: bytes) -> Source:
         elif _PICTURE.search(name) and entry.file_size >= _LARGE_PICTURE_BYTES and "Thumbnails/" not in name:
             source.warnings.append(PICTURES)
 
+    if b"encryption-data" in markup.get("META-INF/manifest.xml", b""):
+        raise DipmarkError(LOCKED)
     if is_book:
         changed = _take_book_parts(markup, source)
     elif "content.xml" in markup:

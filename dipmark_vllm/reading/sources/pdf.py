@@ -55,17 +55,17 @@ def stream_warnings(data: bytes) -> Iterator[str]:
     is_encrypted = b"/Encrypt" in data
     end = 0
     while stream := _STREAM.search(data, end):
-        dictionary = data[max(stream.start() - _DICTIONARY_BYTES, end) : stream.start()].rpartition(b" obj")[
-            2
-        ]
+        before = data[max(stream.start() - _DICTIONARY_BYTES, end) : stream.start()]
+        _, _, dictionary = before.rpartition(b" obj")
         end = data.find(b"endstream", stream.end()) % (len(data) + 1)  # or else the file's end
         if _PICTURE.search(dictionary):
             size = {name: int(pixels) for name, pixels in _SIZE.findall(dictionary)}
             if size.get(b"Width", 1000) * size.get(b"Height", 1000) >= _LARGE_PICTURE_PIXELS:
                 yield PICTURES
-        elif b"/FlateDecode" in dictionary and not is_encrypted and not _FONT.search(dictionary):
-            if not _inflates(data[stream.end() : end], b"/ASCII85Decode" in dictionary):
-                yield _DAMAGED
+            continue
+        may_hold_text = b"/FlateDecode" in dictionary and not is_encrypted and not _FONT.search(dictionary)
+        if may_hold_text and not _inflates(data[stream.end() : end], b"/ASCII85Decode" in dictionary):
+            yield _DAMAGED
 
 
 def _inflates(stream: bytes, is_ascii: bool) -> bool:

@@ -3,10 +3,12 @@
 import html
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from lxml import etree
 
 from dipmark_vllm.reading.losses import without_tags
+from dipmark_vllm.reading.quotations import sender_in
 from dipmark_vllm.reading.record import Part
 from dipmark_vllm.reading.sources import HIDDEN, Source
 from dipmark_vllm.reading.sources.trees import Element, labelled, name_of
@@ -16,11 +18,13 @@ _BY_NAME = {
     "noscript": HIDDEN,
     "template": HIDDEN,
 }
-_QUOTING_CLASSES = {"gmail_quote", "yahoo_quoted", "protonmail_quote", "moz-forward-container"}
 _WORD_COMMENT_CLASS = "msocomtxt"
-_OUTLOOK_HEADER = "//*[contains(@id, 'divRplyFwdMsg')]"
-_ADDRESS = re.compile(r"(?<![\w.+-])[\w.+-]{1,64}+@[\w-]{1,63}+(?:\.[\w-]{1,63}+){1,8}")
-_LONGEST_ATTRIBUTION = 300
+_MOST_HEADING_PIECES = 8  # of text between tags, in a line that says who wrote
+
+_DEEPEST = 40  # elements inside one another; the document library gives up at about 60
+_TOO_DEEP = etree.XPath(f"boolean({'/*' * _DEEPEST})")
+_INLINE_WRAPPERS = ("font", "span", "a", "u", "small", "big")
+_BLOCK_WRAPPERS = ("div", "section", "center", "table", "tbody", "tr", "td")
 
 _HIDING = re.compile(r"(?<![\w-])(?:display\s*+:\s*+none|visibility\s*+:\s*+hidden)", re.IGNORECASE)
 _STYLE_COMMENT = re.compile(r"/\*(?:[^*]+|\*(?!/))*+(?:\*/)?|<!--|-->")
@@ -38,14 +42,18 @@ def web_source(data: bytes) -> Source:
     source = Source(data, without_tags(page))
     source.warnings += _shown_by_a_browser(page, source.prose)
     root = etree.fromstring(data, etree.HTMLParser(encoding="utf-8", huge_tree=True))
-    if root is not None and take_parts(root, source):
+    if root is None:
+        return source
+    has_parts = take_parts(root, source)
+    if is_too_deep := _TOO_DEEP(root):
+        _flatten(root)
+    if has_parts or is_too_deep:
         source.body = etree.tostring(root, method="html", encoding="utf-8")
     return source
 
 
 def take_parts(root: Element, source: Source) -> bool:
     """Whether there were any."""
-    _enclose_outlook_quotations(root)
     hiding = {selector for style in root.iter("{*}style") for selector in _hiding_selectors(style.text or "")}
     for outside in (*root.itersiblings(preceding=True), *root.itersiblings()):
         source.label(Part("comment"), _comment_text(outside))
@@ -66,7 +74,7 @@ def _part_of(element: Element, hiding: set[str]) -> Part | None:
     if name in ("", "head", "body"):  # a script shows a hidden body once the page has loaded
         return None
     classes = element.get("class", "").split()
-    if name == "blockquote" or _QUOTING_CLASSES.intersection(classes):
+    if name == "blockquote":
         return Part("quotation", _quoted_sender(element))
     if _WORD_COMMENT_CLASS in classes:
         return Part("comment")
@@ -78,23 +86,26 @@ def _part_of(element: Element, hiding: set[str]) -> Part | None:
 
 
 def _quoted_sender(quotation: Element) -> str | None:
-    """The address in the line that introduces it, as in "On Monday, ann@example.org wrote:"."""
+    """The line that introduces it stands just before it, or is its first."""
     before = quotation.getprevious()
-    candidates = [before, next(iter(quotation), None)]
-    for line in (each for each in candidates if each is not None and name_of(each)):
-        words = "".join(line.itertext()).strip()
-        is_attribution = words.endswith(":") or words.startswith("From:")
-        if is_attribution and (address := _ADDRESS.search(words[:_LONGEST_ATTRIBUTION])):
-            return address[0]
-    return None
+    headings = [quotation.getparent().text] if before is None else [before.tail, _own_line(before)]
+    headings += map(_own_line, quotation[:1])
+    return next(filter(None, (sender_in(heading) for heading in headings if heading)), None)
 
 
-def _enclose_outlook_quotations(root: Element) -> None:
-    """Outlook marks only the earlier message's header, and the message is all that follows it."""
-    for header in root.xpath(_OUTLOOK_HEADER):
-        quoted = [header, *header.itersiblings()]
-        header.addprevious(quotation := root.makeelement("blockquote"))
-        quotation.extend(quoted)
+def _own_line(element: Element) -> str:
+    is_text = name_of(element) not in ("", "blockquote")
+    return "".join(islice(element.itertext(), _MOST_HEADING_PIECES)) if is_text else ""
+
+
+def _flatten(root: Element) -> None:
+    """Tags that were never closed nest without end. Those that only wrap their text can go."""
+    for wrapper in root.iter(*_BLOCK_WRAPPERS):
+        wrapper.text, text = None, wrapper.text
+        wrapper.insert(0, opening := root.makeelement("p"))
+        opening.tail = text
+        wrapper.append(root.makeelement("p"))
+    etree.strip_tags(root, *_INLINE_WRAPPERS, *_BLOCK_WRAPPERS)
 
 
 def _hiding_selectors(style_sheet: str) -> Iterator[str]:
