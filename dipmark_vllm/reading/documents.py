@@ -30,6 +30,7 @@ from dipmark_vllm.reading.record import DAMAGED, Part
 from dipmark_vllm.reading.sources import Source
 from dipmark_vllm.reading.sources.formats import source_of
 
+_RUNNER = asyncio.Runner()  # one event loop for all files
 _MARKS = {"bold": "**", "italic": "*", "code": "`"}
 _AROUND_THE_ARTICLE = ["nav", "aside", "footer", "body > header", "[role=navigation]", "[role=complementary]"]
 _SURROUNDINGS = re.compile(rb"<(nav|aside|footer|header)\b|\brole=", re.IGNORECASE)
@@ -98,24 +99,28 @@ def _parse(data: bytes, is_html: bool, without: list[str] | None = None) -> Any:
             include_headers=True, include_footers=True, include_footnotes=True, strip_repeating_text=False
         ),
         pdf_options=xberg.PdfConfig(extract_annotations=False, extract_tables=False),
-        html_options=xberg.ConversionOptions(
-            extract_metadata=False,
-            preprocessing=xberg.PreprocessingOptions(enabled=False),
-            exclude_selectors=["title", *(without or [])],
-            escape_asterisks=True,
-            escape_underscores=True,
-            escape_misc=True,
-            newline_style="backslash",
-            highlight_style="none",
-            skip_images=True,
-        ),
+        html_options=_page_options(without or []) if is_html else None,
         security_limits=xberg.SecurityLimits(max_compression_ratio=1000, max_table_cells=5_000_000),
     )
     given = xberg.ExtractInput(kind="bytes", bytes=data, mime_type="text/html" if is_html else None)
-    outcome = asyncio.run(xberg.extract(given, settings))
+    outcome = _RUNNER.run(xberg.extract(given, settings))
     if not outcome.results:
         raise DipmarkError(DAMAGED)
     return outcome.results[0]
+
+
+def _page_options(without: list[str]) -> Any:
+    return xberg.ConversionOptions(
+        extract_metadata=False,
+        preprocessing=xberg.PreprocessingOptions(enabled=False),
+        exclude_selectors=["title", *without],
+        escape_asterisks=True,
+        escape_underscores=True,
+        escape_misc=True,
+        newline_style="backslash",
+        highlight_style="none",
+        skip_images=True,
+    )
 
 
 def _mark_surroundings(blocks: list[Block], page: bytes) -> None:

@@ -1,4 +1,4 @@
-"""The one check that nothing was lost: every passage of a container's source is among the texts that were read.
+"""The one check that nothing was lost: all the prose in a container's source is among the texts read.
 
 The source comes from a crude pass that shares no code with the reader. What it alone saw is checked as
 "other text", and the author's result says so.

@@ -1,7 +1,6 @@
 """Documents, archives and e-mails, and what is said of the parts that are not read."""
 
 import html
-import io
 import os
 import re
 import signal
@@ -15,18 +14,10 @@ import pytest
 
 from dipmark_vllm.detect.rewriting import rewrite
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.reading import containers, sandbox
-from tests.reading.support import contents, errors, read
-from tests.samples import HUMAN, JOURNEYS, MARKED, browser_page
+from dipmark_vllm.reading import containers, losses, sandbox
+from tests.reading.support import contents, errors, read, zipped
+from tests.samples import HUMAN, JOURNEYS, MARKED, PARTS, browser_page
 from tests.support import program
-
-
-def zipped(members):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in members.items():
-            archive.writestr(name, data)
-    return file.getvalue()
 
 
 def docx(body, **other_parts):
@@ -100,6 +91,94 @@ def test_a_part_that_was_not_read_is_named(part, data, warning):
     (whole,) = read("a.docx", docx(paragraph(HUMAN[:500])))
     (partial,) = read("a.docx", docx(paragraph(HUMAN[:500]), **{part: data}))
     assert not whole.text.warnings and warning in " ".join(partial.text.warnings)
+
+
+OWN = "These are the pupil's own words."
+THEIRS = "A dozen or more further words that somebody else put into this file at a later time."
+
+
+def labelled(records):
+    return [(record.label().get("part"), record.text.content) for record in records]
+
+
+def test_what_only_the_source_holds_is_checked_as_other_text():
+    diagram = {"word/diagrams/data1.xml": f"<a><t>{THEIRS}</t></a>"}
+    records = read("a.docx", docx(paragraph(OWN), **diagram))
+    assert labelled(records) == [(None, OWN), ("other text", THEIRS)]
+    assert records[0].text.warnings == [losses.UNPLACED]
+
+
+def test_the_same_letters_with_other_spaces_are_no_loss():
+    respaced = THEIRS.replace("or more", "ormore").replace("that some", "thatsome").replace("this f", "thisf")
+    assert not losses.missed(respaced, [THEIRS]) and losses.missed(respaced, [OWN])
+
+
+@pytest.mark.parametrize(
+    ("run", "part"),
+    [
+        ('<w:del w:author="Ann"><w:r><w:delText>{}</w:delText></w:r></w:del>', "deleted text by Ann"),
+        ("<w:r><w:rPr><w:vanish/></w:rPr><w:t>{}</w:t></w:r>", "hidden text"),
+    ],
+)
+def test_a_docx_keeps_deleted_and_hidden_text_apart(run, part):
+    body = f"{paragraph(OWN)}<w:p>{run.format(THEIRS)}</w:p>"
+    assert labelled(read("a.docx", docx(body))) == [(None, OWN), (part, THEIRS)]
+
+
+@pytest.mark.parametrize(
+    ("group", "part"),
+    [(r"{\*\atnauthor Ann}{\*\annotation %s}", "comment by Ann"), (r"{\v %s}", "hidden text")],
+)
+def test_an_rtf_keeps_comments_and_hidden_text_apart(group, part):
+    rtf = rf"{{\rtf1\ansi {OWN}{group % THEIRS}\par}}"
+    assert labelled(read("a.rtf", rtf)) == [(None, OWN), (part, THEIRS)]
+
+
+def test_an_opendocument_comment_names_its_author():
+    with zipfile.ZipFile(JOURNEYS / "odt.odt") as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    comment = f"<office:annotation><dc:creator>Ann</dc:creator><text:p>{THEIRS}</text:p></office:annotation>"
+    content = parts["content.xml"].replace(b"</text:p>", f"{comment}</text:p>".encode(), 1)
+    (_, own), theirs = labelled(read("a.odt", zipped(parts | {"content.xml": content})))
+    assert theirs == ("comment by Ann", THEIRS) and THEIRS not in own
+
+
+@pytest.mark.parametrize(
+    ("markup", "part"),
+    [
+        ("<!-- {} -->", "comment"),
+        ("<del>{}</del>", "deleted text"),
+        ("<style>.a {{display: none}}</style><p class=a>{}", "hidden text"),
+        ("<blockquote>{}</blockquote>", "quotation"),
+        ('<input value="{}">', "other text"),
+        pytest.param("<div>" * 5000 + "{}", "other text", id="too deep"),
+    ],
+)
+def test_a_page_keeps_its_parts_apart(markup, part):
+    page = f"<html><body><p>{OWN}</p>{markup.format(THEIRS)}"
+    assert labelled(read("a.html", page)) == [(None, OWN), (part, THEIRS)]
+
+
+@pytest.mark.parametrize(
+    "markup",
+    ["<blockquote>{}</blockquote>", "<!-- a --></body></html>{}", "<div><font>" * 200 + "{}"],
+    ids=["wholly quoted", "after the end", "deep"],
+)
+def test_a_page_has_its_body_wherever_it_lies(markup):
+    assert labelled(read("a.html", f"<html><body>{markup.format(THEIRS)}")) == [(None, THEIRS)]
+
+
+def test_an_embedded_document_is_read_as_a_file():
+    inner = {"word/embeddings/inner.docx": docx(paragraph(THEIRS))}
+    records = read("a.docx", docx(paragraph(OWN), **inner))
+    assert contents(records) == [OWN, THEIRS] and records[1].source == "a.docx/inner.docx"
+
+
+def test_a_damaged_pdf_and_a_locked_one_are_explained():
+    (damaged,) = read("a.pdf", (PARTS / "damaged-stream.pdf").read_bytes())
+    assert "Part of the PDF is damaged" in damaged.text.warnings[0]
+    other_password = re.sub(rb"(/U\s*[<(]).", rb"\g<1>0", (JOURNEYS / "pdf-aes-no-password.pdf").read_bytes())
+    assert "save a copy without the password" in errors(read("a.pdf", other_password))[0]
 
 
 def test_html_reads_as_it_is_shown_even_without_the_end_of_its_head():

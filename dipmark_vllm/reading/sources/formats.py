@@ -1,4 +1,4 @@
-"""Which module takes a document apart. Each is imported when it is needed, as its library takes time to load."""
+"""Which module takes a document apart. Each is imported on demand, as its library is slow to load."""
 
 from dipmark_vllm.reading.sources import COMPOUND_SIGNATURE, Source
 

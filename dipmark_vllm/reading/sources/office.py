@@ -20,7 +20,7 @@ _COMMENTS = ("comment", "cm", "reply", "threadedComment")
 _PEOPLE_FILES = ("ppt/commentAuthors.xml", "ppt/authors.xml", "xl/persons/person.xml")
 _ON, _OFF = ("1", "true", "on"), ("0", "false", "off")
 # Most files have none of these, and so need no parsing.
-_WORD_SIGN = re.compile(rb"[<:](?:del|moveFrom|vanish|commentReference)\b")
+_WORD_SIGN = re.compile(rb":(?:del|moveFrom|vanish|commentReference)\b")
 _SLIDE_SIGN = re.compile(rb" (?:show|hidden)=")
 _SHEETS = "xl/workbook.xml"
 
@@ -39,6 +39,10 @@ def take_parts(markup: dict[str, bytes], source: Source) -> dict[str, Element]:
             source.label_runs(_take_runs(root := parse_xml(data), hidden_styles))
         elif name.startswith("ppt/slides/") and _SLIDE_SIGN.search(data):
             _take_hidden_shapes(root := parse_xml(data), source)
+        elif name.startswith("ppt/notesSlides/"):
+            lines = text_of(parse_xml(data)).splitlines()
+            source.notes += (line for line in lines if any(map(str.isalpha, line)))  # not the slide's number
+            continue
         elif name == _SHEETS and b"idden" in data:
             _take_hidden_sheets(root := parse_xml(data), markup, source)
         else:

@@ -10,17 +10,17 @@ from lxml import etree
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.reading.losses import without_tags
 from dipmark_vllm.reading.sources import LOCKED, PICTURES, Source, office, opendocument, web
-from dipmark_vllm.reading.sources.compound import take_object
 from dipmark_vllm.reading.sources.trees import Element, parse_xml
 
 _MAX_UNPACKED_BYTES = 1 << 29
 _PAGES = (".html", ".htm", ".xhtml")
 _WHOLE_FILES = (*_PAGES, ".mht", ".mhtml", ".rtf", ".txt", ".doc", ".docx", ".docm", ".dotx", ".odt", ".pdf")
 _EMBEDDED = re.compile(r"embeddings/.|^Object \d+$")
-_WITHOUT_WRITING = re.compile(
-    r"docProps/|META-INF/|customXml/|glossary/|theme|[sS]tyles|[sS]ettings|numbering|[fF]ontTable|"
-    r"Layouts/|Masters/|^meta\.xml|\[Content_Types\]|xl/workbook|[aA]uthors\.xml"
+_SETTINGS = re.compile(
+    r"docProps/|customXml/|glossary/|theme|stylesWithEffects|[sS]ettings|numbering|[fF]ontTable|"
+    r"Layouts/|Masters/|^meta\.xml|\[Content_Types\]|^(?!xl/).*\.rels$"
 )
+_WITHOUT_WRITING = re.compile(r"META-INF/|[sS]tyles\.xml|xl/workbook|[aA]uthors\.xml|\.rels$")
 _PICTURE = re.compile(r"media/|^Pictures/|\.(?:png|jpe?g)$")
 _LARGE_PICTURE_BYTES = 15_000
 
@@ -35,8 +35,11 @@ def package_source(data: bytes) -> Source:
     for entry in package.infolist():
         name = entry.filename
         if name.lower().endswith((".xml", ".rels", *(_PAGES if is_book else ()))):
-            markup[name] = package.read(entry)
+            if is_book or not _SETTINGS.search(name):
+                markup[name] = package.read(entry)
         elif _EMBEDDED.search(name) or name.lower().endswith(_WHOLE_FILES):
+            from dipmark_vllm.reading.sources.compound import take_object
+
             take_object(PurePosixPath(name).name, package.read(entry), source)
         elif _PICTURE.search(name) and entry.file_size >= _LARGE_PICTURE_BYTES and "Thumbnails/" not in name:
             source.warnings.append(PICTURES)

@@ -21,6 +21,8 @@ _BY_NAME = {
 _WORD_COMMENT_CLASS = "msocomtxt"
 _MOST_HEADING_PIECES = 8  # of text between tags, in a line that says who wrote
 
+_TYPED_VALUES = etree.XPath("//input[not(@type) or @type='text']/@value")
+
 _DEEPEST = 40  # elements inside one another; the document library gives up at about 60
 _TOO_DEEP = etree.XPath(f"boolean({'/*' * _DEEPEST})")
 _INLINE_WRAPPERS = ("font", "span", "a", "u", "small", "big")
@@ -44,6 +46,8 @@ def web_source(data: bytes) -> Source:
     root = etree.fromstring(data, etree.HTMLParser(encoding="utf-8", huge_tree=True))
     if root is None:
         return source
+    root.extend([*root.itersiblings(preceding=True), *root.itersiblings()])  # a browser shows these too
+    source.prose += "".join(f"\n{value}" for value in _TYPED_VALUES(root))
     has_parts = take_parts(root, source)
     if is_too_deep := _TOO_DEEP(root):
         _flatten(root)
@@ -55,8 +59,6 @@ def web_source(data: bytes) -> Source:
 def take_parts(root: Element, source: Source) -> bool:
     """Whether there were any."""
     hiding = {selector for style in root.iter("{*}style") for selector in _hiding_selectors(style.text or "")}
-    for outside in (*root.itersiblings(preceding=True), *root.itersiblings()):
-        source.label(Part("comment"), _comment_text(outside))
     has_parts = False
     for part, element in labelled(root, lambda element: _part_of(element, hiding)):
         has_parts = True
@@ -121,9 +123,9 @@ def _hiding_selectors(style_sheet: str) -> Iterator[str]:
 
 
 def _comment_text(comment: Element) -> str:
-    """Word keeps its settings in comments that start with a condition."""
+    """An XML declaration is parsed as a comment, and Word keeps its settings in comments with a condition."""
     text = comment.text or ""
-    is_settings = text.startswith("[if ") and "<xml>" in text
+    is_settings = text.startswith("?") or (text.startswith("[if ") and "<xml>" in text)
     return "" if is_settings else without_tags(text.replace("\n", "<br>"))
 
 
