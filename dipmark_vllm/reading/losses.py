@@ -21,6 +21,7 @@ UNPLACED = (
 _FEWEST_WORDS = 12  # that were missed, for them to be more than a label or a field's code
 _PHRASE_WORDS = 4  # two texts share so many in a row by chance only now and then
 _STRETCH_LETTERS = 16  # likewise
+_NEARBY = 2000  # characters
 
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # in these scripts each letter counts as a word
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W\d_{_UNSPACED}]+")
@@ -40,9 +41,8 @@ def missed(source: str, read: Iterable[str]) -> list[Piece]:
     """The prose of `source` that none of the texts has. If there is any, warn with `UNPLACED`."""
     whole = "\n".join(read)
     known_lines = set(map(str.strip, whole.splitlines()))
-    doubtful = [
-        line for line in dict.fromkeys(map(str.strip, source.splitlines())) if line not in known_lines
-    ]
+    lines = (line for line in dict.fromkeys(map(str.strip, source.splitlines())) if line not in known_lines)
+    doubtful = list(_not_in_order(lines, whole))
     if _word_count(doubtful) < _FEWEST_WORDS:
         return []
 
@@ -62,6 +62,16 @@ def without_tags(markup: str) -> str:
     """The crude pass over HTML or XML: a line for each paragraph."""
     prose = " ".join(_CODE.sub("", _HEAD_CODE.sub("", markup)).split())
     return html.unescape(_TAG.sub("", _SPACE.sub(" ", _LINE_END.sub("\n", prose))))
+
+
+def _not_in_order(lines: Iterable[str], whole: str) -> Iterator[str]:
+    """A PDF's lines are pieces of its paragraphs, and nearly every one comes just after the last."""
+    place = 0
+    for line in lines:
+        found = whole.find(line, place, place + len(line) + _NEARBY)
+        if found < 0:
+            yield line
+        place = max(place, found)
 
 
 def _lost_in(line: str, vocabulary: set[str], phrases: set[tuple[str, ...]]) -> str:
