@@ -89,7 +89,7 @@ def kind_of(head: bytes, name: str) -> Kind:
     encoding = json.detect_encoding(head)
     text = head.decode(encoding, "replace").lstrip()
     is_falsely_wide = not encoding.startswith("utf-8") and "\ufffd" in text[:-1]
-    if is_falsely_wide or _CONTROL.search(text):
+    if is_falsely_wide or "\0" in text or ("\ufffd" in text[:-1] and _CONTROL.search(text)):
         _refuse_binary(head)
     return _kind_of_text(text, suffix)
 
