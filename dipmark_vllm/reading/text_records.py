@@ -5,6 +5,7 @@ The text decides which it is. A suffix only says what a broken file was meant to
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any, TextIO
 
@@ -13,10 +14,11 @@ from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.reading.calendars import calendar_text
 from dipmark_vllm.reading.decoding import decoded, refuse_secrets
 from dipmark_vllm.reading.json_records import InvalidJson, JsonRecords, parsed
-from dipmark_vllm.reading.json_strings import as_written
+from dipmark_vllm.reading.json_strings import as_written, turns_in
 from dipmark_vllm.reading.kinds import Kind, document_suffix
 from dipmark_vllm.reading.quotations import with_quotations
 from dipmark_vllm.reading.record import DAMAGED, MAX_FILE_BYTES, FieldNames, Record, limited
+from dipmark_vllm.reading.replies import Contents, contents_of
 
 _BLANK_LINES = 4  # that may stand before or between the first lines of JSON
 _JSON_START = re.compile(r'\A\s*+(?:\{\s*+["}]|\[\s*+[\[{"\]])')
@@ -26,6 +28,8 @@ def text_records(stream: TextIO, source: str, kind: Kind, names: FieldNames) -> 
     records = JsonRecords(source, names)
     head = [] if kind == "text" else _to_next_line(stream) + _to_next_line(stream)
     if kind == "stream" or _is_one_value_a_line(head, kind, records):
+        if _has_a_chats_heading(head):
+            head[0] = "\n"
         yield from _line_records(chain(head, _lines(stream)), records, source, kind == "stream")
     else:
         text = "".join(head)
@@ -54,6 +58,19 @@ def _is_one_value_a_line(head: list[str], kind: Kind, records: JsonRecords) -> b
     if len(lines) < 2 or values[0] is None:
         return False
     return values[1] is not None or records.is_known(values[0])
+
+
+def _has_a_chats_heading(head: list[str]) -> bool:
+    """A line with no prose, above a chat's first question, describes the chat and is no record."""
+    if len(head) != 2:
+        return False
+    first, second = map(_unindented_json, head)
+    if not isinstance(first, dict) or not isinstance(second, dict) or "type" not in first:
+        return False
+    with suppress(RecursionError):
+        is_one_question = [turn.role for turn in turns_in(second)] in ([None, "user"], [None, "system"])
+        return is_one_question and contents_of(first) == Contents() and "token_ids" not in first
+    return False
 
 
 def _unindented_json(line: str) -> Any:

@@ -313,3 +313,9 @@ def test_a_finish_reason_is_not_reasoning():
     choice = {"message": {"content": f"<think>{PROSE[0]}</think>{PROSE[1]}"}, "finish_reason": "stop"}
     expected = [(None, PROSE[1]), ("reasoning", PROSE[0])]
     assert parts_of(read("a.json", json.dumps({"choices": [choice]}))) == expected
+
+
+def test_the_line_that_describes_a_chat_is_no_error():
+    turns = [{"message": {"role": role, "content": PROSE[0]}} for role in ("user", "assistant")]
+    saved = "\n".join(map(json.dumps, [{"type": "session", "id": "s1"}, *turns]))
+    assert parts_of(read("a.jsonl", saved)) == [("prompt", PROSE[0]), (None, PROSE[0])]
