@@ -22,10 +22,13 @@ _HEADINGS = {
 
 
 def audit(
-    logs: Annotated[list[Path], typer.Argument(metavar="LOG", help="Audit logs, plain or .gz.")],
+    logs: Annotated[list[Path], typer.Argument(metavar="LOG", hidden=True)],
     as_json: JsonRowsOption = False,
 ) -> None:
-    """Sum up audit logs by day and tenant. Exits 2 if any line was not a record."""
+    """Sum up audit logs by day and tenant. Exits 2 if any line was not a record.
+
+    Each LOG is plain or .gz.
+    """
     sums, bad_lines = sum_up(dict.fromkeys(logs))
     print_rows([each.to_dict() if as_json else _shown(each) for each in sums], _HEADINGS, as_json)
     if bad_lines:

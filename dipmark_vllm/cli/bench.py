@@ -23,20 +23,31 @@ def bench(
     config: ConfigOption = None,
     model: ServedModelOption = None,
     concurrency: Annotated[str, typer.Option(metavar="N,N,...", help="Streams at once.")] = "1,8,64,256",
-    output_tokens: Annotated[int, typer.Option(min=8, max=32768, help="The length of every reply.")] = 128,
-    rounds: Annotated[int, typer.Option(min=1, max=100, help="Runs of each arm.")] = 4,
-    waves: Annotated[int, typer.Option(min=1, max=100, help="Requests a stream sends in a run.")] = 2,
-    temperature: Annotated[float, typer.Option(help="Above 0.")] = 1.0,
-    top_p: Annotated[float | None, typer.Option(show_default="the server's", help="1 is off.")] = None,
-    top_k: Annotated[int | None, typer.Option(min=0, show_default="the server's", help="0 is off.")] = None,
+    output_tokens: Annotated[
+        int, typer.Option(metavar="N", min=8, max=32768, help="The length of every reply.")
+    ] = 128,
+    rounds: Annotated[int, typer.Option(metavar="N", min=1, max=100, help="Runs of each arm.")] = 4,
+    waves: Annotated[
+        int, typer.Option(metavar="N", min=1, max=100, help="Requests a stream sends in a run.")
+    ] = 2,
+    temperature: Annotated[float, typer.Option(metavar="T", help="Above 0.")] = 1.0,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="P", show_default="the server's", help="1 is off.")
+    ] = None,
+    top_k: Annotated[
+        int | None, typer.Option(metavar="N", min=0, show_default="the server's", help="0 is off.")
+    ] = None,
     time_limit: Annotated[
-        int, typer.Option(min=1, max=86400, help="Seconds; then report what is done.")
+        int, typer.Option(metavar="SECONDS", min=1, max=86400, help="Seconds; then report what is done.")
     ] = 900,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the results as JSON.")] = None,
     plot: PlotOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
-    """Load a server with the mark off, on and mixed, and compare. Exits 1 if an arm was wrong."""
+    """Load a server with the mark off, on and mixed, and compare. Exits 1 if an arm was wrong.
+
+    URL is the server. Its API key goes in VLLM_API_KEY.
+    """
     from dipmark_vllm.detect import Detector
     from dipmark_vllm.keys.config import KeyConfig
     from dipmark_vllm.measure.bench.sweep import Plan, Step, run_sweep

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def calibrate(
     corpus: Annotated[
         list[Path],
-        typer.Argument(metavar="CORPUS", readable=False, help="Files or folders of human text."),
+        typer.Argument(metavar="CORPUS", readable=False, hidden=True),
     ],
     config: ConfigOption = None,
     rate: Annotated[
@@ -49,7 +49,10 @@ def calibrate(
     text_field: TextFieldOption = "text",
     encoding: EncodingOption = None,
 ) -> None:
-    """Measure false alarms on human text, and recommend a threshold."""
+    """Measure false alarms on human text, and recommend a threshold.
+
+    CORPUS is files or folders of human text.
+    """
     from dipmark_vllm.detect import Detector, calibration
     from dipmark_vllm.reading.reader import Reader
     from dipmark_vllm.reading.record import FieldNames

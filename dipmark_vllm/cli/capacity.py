@@ -15,7 +15,7 @@ TEMPERATURES = [0.4, 0.7, 1.0]
 
 
 def capacity(
-    url: Annotated[str, typer.Argument(metavar="URL", help="A server that marks, or a saved run (.json).")],
+    url: Annotated[str, typer.Argument(metavar="URL", hidden=True)],
     prompts: Annotated[
         Path | None,
         typer.Option(
@@ -53,7 +53,10 @@ def capacity(
     plot: PlotOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
 ) -> None:
-    """Measure how much of a server's text detection needs."""
+    """Measure how much of a server's text detection needs.
+
+    URL is a server that marks, or a saved run (.json).
+    """
     from dipmark_vllm.keys.config import KeyConfig
     from dipmark_vllm.measure.capacity.collect import Plan, measure
     from dipmark_vllm.measure.capacity.prompts import BUILT_IN, read_prompts

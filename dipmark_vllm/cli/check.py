@@ -14,22 +14,30 @@ def check(
     url: UrlArgument,
     config: ConfigOption = None,
     model: ServedModelOption = None,
-    replies: Annotated[int, typer.Option(min=1, max=64, help="Replies to each kind of request.")] = 3,
+    replies: Annotated[
+        int, typer.Option(metavar="N", min=1, max=64, help="Replies to each kind of request.")
+    ] = 3,
     max_tokens: Annotated[
-        int | None, typer.Option(min=1, show_default="256, or 1024 for 'paper'", help="A reply's length.")
+        int | None,
+        typer.Option(metavar="N", min=1, show_default="256, or 1024 for 'paper'", help="A reply's length."),
     ] = None,
     temperature: Annotated[
-        float | None, typer.Option(show_default="the server's", help="Of the replies.")
+        float | None, typer.Option(metavar="T", show_default="the server's", help="Of the replies.")
     ] = None,
-    seed: Annotated[int | None, typer.Option(help="Ask for the same replies each time.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Ask for the same replies each time.")] = None,
     completions: Annotated[bool, typer.Option("--completions", help="For a model that cannot chat.")] = False,
     rollout: Annotated[
         bool, typer.Option("--rollout", help="A new key is on its way, so one on standby may still mark.")
     ] = False,
-    timeout: Annotated[int, typer.Option(min=1, max=86400, help="Seconds to wait for a reply.")] = 300,
+    timeout: Annotated[
+        int, typer.Option(metavar="SECONDS", min=1, max=86400, help="Seconds to wait for a reply.")
+    ] = 300,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a check.")] = False,
 ) -> None:
-    """Check that a server marks its replies and follows its policy. Exits 1 if it does not."""
+    """Check that a server marks its replies and follows its policy. Exits 1 if it does not.
+
+    URL is the server. Its API key goes in VLLM_API_KEY.
+    """
     from dipmark_vllm.detect import Detector
     from dipmark_vllm.keys.config import KeyConfig
     from dipmark_vllm.measure.canary import Canary

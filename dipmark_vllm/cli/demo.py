@@ -14,9 +14,9 @@ SETTINGS = {"temperature": 1.0, "top_p": 0.95, "max_tokens": 100}
 
 
 def demo(
-    folder: Annotated[Path, typer.Option(help="Where the demo keeps its key, replies and log.")] = Path(
-        ".demo"
-    ),
+    folder: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where the demo keeps its key, replies and log.")
+    ] = Path(".demo"),
 ) -> None:
     """Serve a small model, and detect a marked and an unmarked reply."""
     from dipmark_vllm.detect import Detector

@@ -28,9 +28,7 @@ if TYPE_CHECKING:
 def detect(
     paths: Annotated[
         list[Path] | None,
-        typer.Argument(
-            metavar="FILE", readable=False, help="Files or folders. None, or -, is standard input."
-        ),
+        typer.Argument(metavar="FILE", readable=False, hidden=True),
     ] = None,
     config: ConfigOption = None,
     server: Annotated[
@@ -66,7 +64,10 @@ def detect(
     prompt_field: PromptFieldOption = "prompt",
     encoding: EncodingOption = None,
 ) -> None:
-    """Check texts for the watermark. Exits 0 whatever the verdict, and 2 if any input was bad."""
+    """Check texts for the watermark. Exits 0 whatever the verdict, and 2 if any input was bad.
+
+    Each FILE is a file or a folder. With none, or with -, standard input is read.
+    """
     from dipmark_vllm.cli.verdicts import Printer, Report
     from dipmark_vllm.detect import Detection, Detector
     from dipmark_vllm.keys.config import KeyConfig

@@ -10,7 +10,7 @@ from dipmark_vllm.keys.config import Analyst, Tenant, config_path
 if TYPE_CHECKING:
     from dipmark_vllm.keys.holders import Section
 
-NameArgument = Annotated[str, typer.Argument(metavar="NAME")]
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", hidden=True)]
 
 ACCESS_HEADINGS = {"state": "state", "api_keys": "API keys"}
 

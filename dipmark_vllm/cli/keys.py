@@ -20,7 +20,7 @@ from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.keys.config import KeyConfig, config_path
 from dipmark_vllm.scheme.watermark import SchemeName
 
-KeyArgument = Annotated[str, typer.Argument(metavar="ID", help="A key's id.")]
+KeyArgument = Annotated[str, typer.Argument(metavar="ID", hidden=True)]
 
 _FOLLOW = "Servers that read this config follow within 10 seconds."
 _HEADINGS = {

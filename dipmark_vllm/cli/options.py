@@ -11,9 +11,8 @@ ConfigOption = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", show_default="$DIPMARK_CONFIG", help="The key config."),
 ]
-UrlArgument = Annotated[
-    str, typer.Argument(metavar="URL", help="The server. Its API key goes in VLLM_API_KEY.")
-]
+# Typer would list an argument with its Python type, so each is hidden, and its command's help describes it.
+UrlArgument = Annotated[str, typer.Argument(metavar="URL", hidden=True)]
 ServedModelOption = Annotated[
     str | None, typer.Option("--model", metavar="NAME", show_default="the first", help="The served model.")
 ]

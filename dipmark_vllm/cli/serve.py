@@ -13,9 +13,7 @@ from dipmark_vllm.errors import DipmarkError
 def serve(
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[MODEL] [VLLM FLAGS]", help="Anything that `vllm serve` takes.", show_default=False
-        ),
+        typer.Argument(metavar="[MODEL] [VLLM FLAGS]", hidden=True),
     ] = None,
     config: ConfigOption = None,
     vllm_config: Annotated[
@@ -37,7 +35,7 @@ def serve(
     """Start vLLM's OpenAI server with the watermark on.
 
     It binds to 127.0.0.1 unless --host says otherwise. Without a GPU it runs on the CPU, and MODEL
-    defaults to SmolLM2-135M-Instruct.
+    defaults to SmolLM2-135M-Instruct. Any flag of `vllm serve` is passed on.
     """
     from dipmark_vllm.audit.log import AuditLog
     from dipmark_vllm.keys.config import KeyConfig, config_path

@@ -14,10 +14,10 @@ from dipmark_vllm.errors import DipmarkError
 
 
 def verify(
-    result: Annotated[Path, typer.Argument(metavar="RESULT", help="The signed result: a .jws file.")],
+    result: Annotated[Path, typer.Argument(metavar="RESULT", hidden=True)],
     file: Annotated[
         Path,
-        typer.Argument(metavar="FILE", help="The file that it is about, or the archive that held that."),
+        typer.Argument(metavar="FILE", hidden=True),
     ],
     public_keys: Annotated[
         Path,
@@ -25,7 +25,11 @@ def verify(
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print the claims as JSON.")] = False,
 ) -> None:
-    """Check that a verifier signed this result about this very file. Exits 1 if it did not."""
+    """Check that a verifier signed this result about this very file. Exits 1 if it did not.
+
+    RESULT is the signed result, a .jws file. FILE is the file that it is about, or the archive that
+    held that.
+    """
     require_verifier_extra()
     from dipmark_vllm.verifier.signing import BadSignature, verified_claims
 

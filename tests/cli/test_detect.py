@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -221,4 +222,4 @@ def test_the_version_and_every_commands_help(run):
     assert run("--version")[1].startswith("dipmark-vllm 0.")
     for command in COMMANDS:
         status, out, _ = run(command, "--help")
-        assert status == 0 and "<bool>" not in out
+        assert status == 0 and not re.search(r"<(bool|str|int|float|path|list)\b", out), out
