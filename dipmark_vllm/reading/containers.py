@@ -77,8 +77,12 @@ def is_document(archive: ZipFile) -> bool:
 
 
 def zip_members(archive: ZipFile, allowance: Allowance) -> Iterator[Member]:
-    for entry in archive.infolist():
-        if (entry.is_dir() and not entry.file_size) or "/.git/" in f"/{entry.filename}":
+    """In order of name, as in a folder."""
+    names = set(archive.namelist())
+    for entry in sorted(archive.infolist(), key=lambda entry: entry.filename):
+        above, git, _ = f"/{entry.filename}".partition("/.git/")
+        is_in_a_repository = bool(git) and f"{above}{git}HEAD"[1:] in names
+        if (entry.is_dir() and not entry.file_size) or is_in_a_repository:
             continue
         is_too_large = entry.file_size > MAX_FILE_BYTES
         allowance.spend(0 if is_too_large else entry.file_size)

@@ -8,13 +8,16 @@ _HIDDEN = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")  # ~$ is Word's lo
 _JUNK_NAMES = ("._", ".DS_Store", ".~lock.", "~$", "Thumbs.db", "desktop.ini")
 _JUNK_SIGNATURES = (b"\0\5\x16\7", b"\0\0\0\1Bud1")  # of the first two
 _LARGEST_LOCK_BYTES = 400
+_OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"
+_WORD_STREAM = "WordDocument".encode("utf-16-le")
 
 
 def is_junk(name: str, data: bytes) -> bool:
     """Whether a system left this in an archive. A name alone does not say so, as anyone can choose it."""
     name = name.rpartition("/")[2]
     looks_like_junk = len(data) <= _LARGEST_LOCK_BYTES or data.startswith(_JUNK_SIGNATURES)
-    return (name.startswith(_JUNK_NAMES) and looks_like_junk) or name == "Thumbs.db"
+    holds_thumbnails = name == "Thumbs.db" and data.startswith(_OLE_SIGNATURE) and _WORD_STREAM not in data
+    return (name.startswith(_JUNK_NAMES) and looks_like_junk) or holds_thumbnails
 
 
 def files_under(folder: Path) -> Iterator[Path]:

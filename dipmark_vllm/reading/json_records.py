@@ -81,7 +81,7 @@ class JsonRecords:
         is_batch_line = self._names.id == "id" and "custom_id" in fields
         record_id = fields.get("custom_id" if is_batch_line else self._names.id)
         text = fields.get(self._names.text)
-        if isinstance(text, str) and "type" not in fields:  # by far the commonest
+        if isinstance(text, str) and text and "type" not in fields:  # by far the commonest
             self._has_known_shape = True
             return [Record(source, Document(text, self._prompt(fields)), line, record_id, fields=fields)]
 
@@ -104,7 +104,8 @@ class JsonRecords:
         # The text comes before the ids, as it is what a verdict will be about.
         text, token_ids = fields.get(self._names.text), fields.get("token_ids")
         has_only_ids = text is None and isinstance(token_ids, list)
-        if has_only_ids or isinstance(text, str):
+        has_its_words_elsewhere = text == "" and len(turns_in(value)) > 1
+        if has_only_ids or (isinstance(text, str) and not has_its_words_elsewhere):
             self._has_known_shape = True
             content = fields["token_ids" if has_only_ids else self._names.text]
             yield replace(label, text=Document(content, self._prompt(fields)))

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from email.utils import parseaddr
 from functools import lru_cache
 from io import BytesIO
 from typing import Any, NamedTuple
@@ -93,6 +94,10 @@ def _header(name: str, value: str) -> Any:
 
 def _fields(message: Any) -> dict[str, str]:
     fields = {name: str(message.get(name, "")) for name in ("from", "to", "subject")}
+    # One person's programs put different names around one address.
+    _, address = parseaddr(fields["from"])
+    if "@" in address:
+        fields["from"] = address.lower()
     thread = f"{message.get('References', '')} {message.get('Message-ID', '')}".split()
     return fields | {"thread": thread[0] if thread else fields["subject"]}
 

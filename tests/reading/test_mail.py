@@ -108,3 +108,9 @@ def test_an_attachment_is_decoded_as_its_header_says():
     message = mail(OWN)
     message.add_attachment("Zażółć", charset="cp1250", filename="a.txt")
     assert labelled(read("a.eml", message.as_bytes()))[1] == (None, "Zażółć")
+
+
+def test_a_sender_is_one_group_under_any_name():
+    senders = ["Ben <Ben@example.org>", "ben@example.org", '"Hale, Ben" <ben@example.org>']
+    records = [read("a.eml", mail(OWN, sender=sender).as_bytes())[0] for sender in senders]
+    assert {record.fields["from"] for record in records} == {"ben@example.org"}

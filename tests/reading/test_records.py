@@ -319,3 +319,14 @@ def test_the_line_that_describes_a_chat_is_no_error():
     turns = [{"message": {"role": role, "content": PROSE[0]}} for role in ("user", "assistant")]
     saved = "\n".join(map(json.dumps, [{"type": "session", "id": "s1"}, *turns]))
     assert parts_of(read("a.jsonl", saved)) == [("prompt", PROSE[0]), (None, PROSE[0])]
+
+
+def test_a_message_with_an_empty_text_is_read_from_its_content():
+    message = {"sender": "assistant", "text": "", "content": [{"type": "text", "text": PROSE[0]}]}
+    saved = "\n".join(map(json.dumps, [message, {"text": ""}]))
+    assert parts_of(read("a.jsonl", saved)) == [(None, PROSE[0]), (None, "")]
+
+
+def test_a_stray_control_character_does_not_make_a_text_binary():
+    text = f"GIF89a is a format.\x02 {PROSE[0]}"
+    assert parts_of(read("a.txt", text)) == [(None, text)]

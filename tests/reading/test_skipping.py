@@ -18,7 +18,7 @@ def test_only_a_systems_own_files_are_left_out_of_a_zip():
         "a/.DS_Store": b"\0\0\0\1Bud1",
         "~$a.docx": "Ann",
     }
-    essays = dict.fromkeys([".NET.txt", ".drafts/a.txt", "~$b.txt", "__MACOSX/c.txt"], ESSAY)
+    essays = dict.fromkeys([".NET.txt", ".drafts/a.txt", "__MACOSX/c.txt", "~$b.txt"], ESSAY)
     assert [record.source for record in read("z", zipped(junk | essays))] == [f"z/{name}" for name in essays]
 
 
@@ -86,3 +86,9 @@ def test_a_groups_parts_are_pooled_apart_from_its_own_words():
     own, quoted = pooled(read("a.csv", table), "by")
     assert (own.label(), own.text.content) == ({"group": "Ann", "members": 2}, "One\n\nTwo")
     assert quoted.label() == {"group": "Ann", "members": 2, "part": "quotation"}
+
+
+def test_a_zip_is_read_in_order_of_name_and_a_junk_name_hides_nothing():
+    names = ["b.txt", "Thumbs.db", ".git/a.txt", "code/.git/HEAD", "code/.git/config"]
+    records = read("z.zip", zipped(dict.fromkeys(names, "word " * 100)))
+    assert [record.source for record in records] == ["z.zip/.git/a.txt", "z.zip/Thumbs.db", "z.zip/b.txt"]
