@@ -211,8 +211,8 @@ def test_each_member_of_an_archive_is_a_record_and_a_bad_one_spares_the_rest():
     records = read(
         "a.zip", zipped({"x/a.txt": "One", "b.pdf": "%PDF-1.4", "in.zip": inner, "__MACOSX/._a": "\0"})
     )
-    assert [record.source for record in records] == ["a.zip/x/a.txt", "a.zip/b.pdf", "a.zip/in.zip/c.docx"]
-    assert contents(records) == ["One", DipmarkError, "Three"]
+    assert [record.source for record in records] == ["a.zip/b.pdf", "a.zip/in.zip/c.docx", "a.zip/x/a.txt"]
+    assert contents(records) == [DipmarkError, "Three", "One"]
 
 
 def test_nesting_and_unpacking_have_limits():
@@ -252,10 +252,8 @@ def test_a_reader_that_crashes_or_hangs_costs_one_record(fault, monkeypatch):
         return ask(parser, *arguments, **limits)
 
     monkeypatch.setattr(sandbox.Child, "ask", faulty)
-    records = read(
-        "a.zip", zipped({f"{word}.docx": docx(paragraph(word)) for word in ("One", "Two", "Three")})
-    )
-    assert contents(records) == ["One", DipmarkError, "Three"] and "reader crashed" in errors(records)[0]
+    records = read("a.zip", zipped({f"{word}.docx": docx(paragraph(word)) for word in ("Ann", "Bo", "Cy")}))
+    assert contents(records) == ["Ann", DipmarkError, "Cy"] and "reader crashed" in errors(records)[0]
 
 
 @pytest.mark.slow
