@@ -23,7 +23,13 @@ from transformers import (
     WatermarkDetector,
     WatermarkingConfig,
 )
-from vllm.v1.watermarking import GumbelWatermarkDetector, GumbelWatermarker, PhiloxPRF
+from vllm.v1.watermarking import (
+    DualKeyGumbelWatermarkDetector,
+    DualKeyGumbelWatermarker,
+    GumbelWatermarkDetector,
+    GumbelWatermarker,
+    PhiloxPRF,
+)
 
 from dipmark_vllm.adapters.processor import DipmarkLogitsProcessor
 from dipmark_vllm.detect.paper import log_kl_bound
@@ -116,9 +122,12 @@ class Paper(Dipmark):
 class Gumbel(Arm):
     window = 4
     chance = 1.0
+    detector = GumbelWatermarkDetector
 
     def marker(self, key: int) -> Marker:
-        prf = PhiloxPRF(self.key(key))
+        return self._marker(PhiloxPRF(self.key(key)))
+
+    def _marker(self, prf: PhiloxPRF) -> Marker:
         histories: dict[int, History] = {}
 
         def mark(ids: Tensor, candidates: Tensor, log_p: Tensor) -> Tensor:
@@ -136,7 +145,7 @@ class Gumbel(Arm):
         return mark
 
     def scores(self, key: int, ids: list[int]) -> Floats:
-        detector, terms = GumbelWatermarkDetector(self.key(key)), np.full(len(ids), np.nan)
+        detector, terms = self.detector(self.key(key)), np.full(len(ids), np.nan)
         at = scored_positions(np.array([-1] * self.window + ids), self.window) - self.window
         terms[at] = detector._score_tokens(*detector._prepare_inputs(ids)).numpy()
         return terms
@@ -147,6 +156,22 @@ class Gumbel(Arm):
     @staticmethod
     def key(key: int) -> int:
         return int.from_bytes(secret(key)[:8])
+
+
+class DualKeyGumbel(Gumbel):
+    """vLLM's answer on diversity: a coin picks which of two keys draws each token."""
+
+    detector = DualKeyGumbelWatermarkDetector
+
+    def marker(self, key: int) -> Marker:
+        both = DualKeyGumbelWatermarker(self.key(key))
+        usual, rare = self._marker(both.draft_watermarker.prf), self._marker(both.target_watermarker.prf)
+        return lambda *step: ((1 - both.alpha) * usual(*step).exp() + both.alpha * rare(*step).exp()).log()
+
+    def log_p(self, total: Floats, scored: Floats) -> Floats:
+        alpha = self.detector(0).alpha
+        variance = (1 - alpha) ** 2 + alpha**2
+        return super().log_p(total / variance, scored / variance)
 
 
 @dataclass(frozen=True)
@@ -271,6 +296,7 @@ ARMS: dict[str, Arm] = {
     "unmarked": Arm(),
     "layered": Dipmark(),
     "gumbel": Gumbel(),
+    "dual-key": DualKeyGumbel(),
     "paper": Paper({"scheme": "paper"}),
     "synthid": SynthID(),
     "green": GreenList(),

@@ -16,6 +16,7 @@ from benchmarks.evaluation.decoder import load_model
 from benchmarks.evaluation.generate import Reply, Setting, generate
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGEST = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 HOT, USUAL, COLD = Setting(1.0), Setting(0.7, 0.9), Setting(0.4)
 BATCH_ROWS = 200
 MAIN_ARMS = {"unmarked": 1, "layered": 2, "gumbel": 2, "paper": 1, "synthid": 1, "green": 1}
@@ -46,6 +47,10 @@ STUDIES = [
     Study("large-rivals", USUAL, {"layered": 2, "gumbel": 2}, model=LARGE),
     Study("large-cold", COLD, {"layered": 1}, 2, LARGE),
     Study("german", USUAL, {"layered": 2, "gumbel": 2}, model=LARGE, is_german=True),
+    Study("essays", USUAL, {"layered": 2}, model=LARGE),
+    Study("essays-hot", HOT, {"layered": 1}, 2, LARGE),
+    Study("essays-largest", USUAL, {"layered": 1}, 4, LARGEST),
+    Study("dual-key", USUAL, {"gumbel": 1, "dual-key": 1}, model=LARGE),
     Study("baselines", USUAL, dict.fromkeys(["layered", "kuditipudi", "hu"], 1), 2, may_end=False),
 ]
 FLOOR_SETTINGS = [
