@@ -5,16 +5,29 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 Verdict = Literal["watermarked", "not_detected", "too_short", "error"]
-Method = Literal["count", "model"]
+Method = Literal["count", "weights", "model"]
 Detail = Literal["curve", "tokens"]  # "tokens" includes the curve
 
 
 @dataclass(slots=True)
 class Passage:
-    """`text[start:end]` of the text as given, or the same slice of token ids."""
+    """Whole sentences that carry a mark: `text[start:end]` of the text as given, or that slice of its ids."""
 
     start: int
     end: int
+    key_id: str = ""
+    strongest: tuple[int, int] | None = None  # the start and end of its sentence with the most evidence
+    z_score: float = 0.0  # of that sentence
+    member: int | None = None  # of a pool: which one holds the passage, counted from 0
+
+
+@dataclass(slots=True)
+class OtherKey:
+    """A key that also reaches the threshold, though another one fits better."""
+
+    key_id: str
+    log10_p: float
+    key_retired: bool = False
 
 
 @dataclass(slots=True)
@@ -44,10 +57,11 @@ class Detection:
     model: str | None = None  # the one that read the text for this key, whichever statistic won
     count_only_keys: list[str] | None = None  # those that the detector's model does not fit
     key_retired: bool = False
+    other_keys: list[OtherKey] | None = None
     repaired: bool = False  # the figures are those of a further reading
     warnings: list[str] = field(default_factory=list)
     certified_edits: int = 0
-    passages: list[Passage] = field(default_factory=list)
+    passages: list[Passage] = field(default_factory=list)  # empty where the mark cannot be located
     paper: PaperScore | None = None
     curve: list[tuple[int, float]] | None = None  # offset, and the z-score of the tokens around it
     tokens: list[tuple[int, int, float]] | None = None  # start, end, share of green outcomes
@@ -64,6 +78,8 @@ class Detection:
             return {"error": self.error}
         fields = _set_fields(self)
         fields["passages"] = [_set_fields(passage) for passage in self.passages]
+        if self.other_keys:
+            fields["other_keys"] = [_set_fields(key) for key in self.other_keys]
         if self.paper:
             fields["paper"] = _set_fields(self.paper)
         return fields
