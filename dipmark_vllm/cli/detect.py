@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, tee
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,6 +21,7 @@ from dipmark_vllm.cli.reading import (
 from dipmark_vllm.errors import DipmarkError
 
 if TYPE_CHECKING:
+    from dipmark_vllm.detect import Exclusion
     from dipmark_vllm.detect.result import Detail
     from dipmark_vllm.reading.record import Record
 
@@ -47,6 +48,13 @@ def detect(
     group_by: Annotated[
         str | None,
         typer.Option(metavar="FIELD", help="Give one verdict for all texts that share this field."),
+    ] = None,
+    exclude: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="Take this file's wording, such as a task sheet, out before scoring. May be repeated.",
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a text.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a report page.")] = None,
@@ -76,14 +84,18 @@ def detect(
     from dipmark_vllm.reading.reader import STDIN, Reader
     from dipmark_vllm.reading.record import FieldNames
     from dipmark_vllm.report import choices
+    from dipmark_vllm.report.sharing import with_sharing
 
     if not paths and sys.stdin.isatty():
         raise DipmarkError("Name a file or folder to check, or pipe text in.")
     check_output(html, "report")
-    if html and html in (paths or []):
+    if html and html in [*(paths or []), *(exclude or [])]:
         raise DipmarkError(f"Writing {html} would overwrite one of this run's inputs.")
     files = input_files(paths or [Path(STDIN)], config)
     model = model_choice(with_model, no_model)
+
+    reader = Reader(format_, FieldNames(text_field, id_field, prompt_field), encoding)
+    exclusion = _exclusion(input_files(exclude, config), encoding) if exclude else None
 
     choice_warnings = choices.reading_warnings({"encoding": encoding})
     detect_many: Callable[..., Iterator[Detection]]
@@ -103,13 +115,11 @@ def detect(
             raise DipmarkError(
                 "--server goes with no config, threshold, model or --no-passages: the verifier sets them."
             )
-        remote = RemoteDetector(server, key or ())
+        remote = RemoteDetector(server, key or (), exclusion)
         detect_many, key_ids = remote.detect_many, remote.key_ids() if html else []
 
-    reader = Reader(format_, FieldNames(text_field, id_field, prompt_field), encoding)
     records: Iterable[Record] = chain.from_iterable(map(reader.read, files))
-    if prompt:
-        records = _with_prompt(records, prompt)
+    records = (record.given(prompt, exclusion) for record in records)
     if group_by:
         records = pooled(records, group_by)
     records, sent = tee(records)
@@ -119,7 +129,11 @@ def detect(
 
     printer = Printer(as_json)
     outputs: list[Printer | Report] = [printer, Report(html, key_ids)] if html else [printer]
-    for result, record in checked if sys.stdout.isatty() else with_progress(checked, "Checked"):
+    if not sys.stdout.isatty():
+        checked = with_progress(checked, "Checked")
+    else:
+        checked = _with_progress_once_held(checked)
+    for record, result in with_sharing((record, result) for result, record in checked):
         if choice_warnings:
             result.warnings = choices.warnings_for(result.verdict, result.warnings, choice_warnings)
         for output in outputs:
@@ -130,13 +144,35 @@ def detect(
         raise typer.Exit(2)
 
 
-def _with_prompt(records: Iterable["Record"], prompt: str) -> Iterator["Record"]:
-    from dipmark_vllm.detect import Document
+def _with_progress_once_held(checked: Iterable[Any]) -> Iterator[Any]:
+    """From the first marked result on, results are held back to be compared."""
+    from dipmark_vllm.report.sharing import RESULTS_HELD
 
-    for record in records:
-        if isinstance(record.text, Document):
-            record.text.prompt = record.text.prompt or prompt
-        yield record
+    remaining = iter(checked)
+    for result, record in remaining:
+        yield result, record
+        if result.verdict == "watermarked":
+            # A bar would garble the results that are printed beside it, so it ends before any can be.
+            yield from with_progress(islice(remaining, RESULTS_HELD - 1), "Checked since the first mark")
+            yield from remaining
+
+
+def _exclusion(files: list[Path], encoding: str | None) -> "Exclusion":
+    """Of every text in the files, with their comments and quotations."""
+    from dipmark_vllm.detect import Document, Exclusion
+    from dipmark_vllm.display import printable
+    from dipmark_vllm.reading.reader import Reader
+
+    texts = []
+    for record in chain.from_iterable(map(Reader(encoding=encoding).read, files)):
+        if not isinstance(record.text, Document):
+            raise DipmarkError(f"--exclude {record}: {record.text}")
+        if not isinstance(record.text.content, str):
+            raise DipmarkError(f"--exclude {record}: it holds token ids; give the text itself")
+        for warning in record.text.warnings:
+            print(printable(f"dipmark: --exclude {record}: {warning}"), file=sys.stderr)
+        texts.append(record.text.content)
+    return Exclusion("\n\n".join(texts))
 
 
 def register(app: typer.Typer) -> None:

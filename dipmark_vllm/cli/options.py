@@ -26,7 +26,7 @@ WithModelOption = Annotated[
         help="Let this language model weigh the text, so that less of it is needed. A URL is a running vLLM.",
     ),
 ]
-NoModelOption = Annotated[bool, typer.Option("--no-model", help="Detect by count alone.")]
+NoModelOption = Annotated[bool, typer.Option("--no-model", help="Detect without a language model.")]
 SigningKeyOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", show_default="CONFIG.signing-key", help="The key that signs results."),

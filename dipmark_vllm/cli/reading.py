@@ -76,7 +76,8 @@ def _holds_only_results(path: Path) -> bool:
     """Whether it is what --json or a report's CSV gave. One more field may hold a user's own text."""
     from dipmark_vllm.detect.result import Detection
 
-    known = {"source", "line", "id", "choice", "turn", "part", "group", "members", *Detection.__slots__}
+    known = {"source", "line", "id", "choice", "turn", "part", "group", "members", "marked_members"}
+    known.update(Detection.__slots__)
     has_a_verdict = False
     with suppress(OSError, ValueError, TypeError, RecursionError), path.open("rb") as file:
         start = file.peek()

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
+from typing import Any
 
 import typer
 
@@ -34,8 +35,9 @@ class Printer:
         self._marked_files = MarkedFiles()
         self._gatherer = Gatherer(_print_section)
         self._with_warnings = 0
+        self._sharing = 0
         self._threshold = 0.0
-        self._missed_by_count = False
+        self._missed_without_model = False
 
     @property
     def had_errors(self) -> bool:
@@ -52,9 +54,10 @@ class Printer:
         else:
             self._threshold = result.threshold
             self._with_warnings += bool(result.warnings)
-            self._missed_by_count |= result.verdict != "watermarked" and result.model is None
+            self._sharing += bool(result.shared_with)
+            self._missed_without_model |= result.verdict != "watermarked" and result.model is None
         if self._as_json:
-            sys.stdout.write(json.dumps(record.label() | result.to_dict()) + "\n")
+            sys.stdout.write(json.dumps(_fields(record, result)) + "\n")
         elif result.error is None:
             self._gatherer.add(section)
 
@@ -68,11 +71,13 @@ class Printer:
             notes.append(wording.tally(self._verdicts, self._with_warnings))
         if self._part_verdicts["watermarked"] or (is_batch and self._part_verdicts):
             notes.append(wording.tally_of_parts(self._part_verdicts, self._marked_files.only_in_a_part))
+        if self._sharing:
+            notes.append(f"{wording.tally_of_shared(self._sharing)} See --exclude.")
         if notes:
             notes.append(wording.chance_alarms(checked, self._threshold))
         if checked and not self._as_json:
             notes.append(f"{wording.MARK_MEANS} {wording.NO_MARK_MEANS}")
-        if self._missed_by_count and (notes or not self._as_json):
+        if self._missed_without_model and (notes or not self._as_json):
             notes.append(wording.MODEL_HINT)
         for note in notes:
             print(
@@ -113,6 +118,14 @@ class Report:
         print(printable(f"Wrote {self._path}."), file=sys.stderr)
 
 
+def _fields(record: Record, result: Detection) -> dict[str, Any]:
+    fields = record.label() | result.to_dict()
+    if record.members and result.verdict == "watermarked":
+        marked = wording.marked_members(record, result)
+        fields["marked_members"] = [{"member": place} | member.label() for place, member in marked.items()]
+    return fields
+
+
 def _print_section(section: Section) -> None:
     if section.record.part and section.holds_nothing():
         typer.echo(f"{_title(section)}\n")
@@ -133,19 +146,19 @@ def _title(section: Section) -> str:
 def _print_in_full(section: Section) -> None:
     result = section.result
     lines = [
+        *([wording.shared(result.shared_with)] if result.shared_with else []),
         *section.findings,
         *(f"Warning: {warning}" for warning in result.warnings),
     ]
-    for passage in section.passages[:_PASSAGES_SHOWN]:
-        if section.text is None:
-            lines.append(f"Marked: tokens {passage.start:,} to {passage.end:,}")
-        else:
-            lines.append(
-                f"Marked: characters {passage.start:,} to {passage.end:,}, “{section.excerpt(passage, 60)}”"
-            )
+    for quote in section.quotes:
+        lines.append(f"Strongest sentence{_bracketed(quote.label)}: “{' '.join(quote.words.split())}”")
+    unit = "tokens" if section.text is None else "characters"
+    for passage in result.passages[:_PASSAGES_SHOWN]:
+        start, end = section.span_of(passage)
+        lines.append(f"Marked: {unit} {start:,} to {end:,}{_bracketed(section.label_of(passage))}")
     if len(result.passages) > _PASSAGES_SHOWN:
         lines.append(f"--json and --html give all {len(result.passages):,} passages.")
-    lines += wording.figures(result, section.length)
+    lines += wording.figures(result)
     if section.quiet_parts:
         lines.append(wording.also_checked(section.quiet_parts))
     typer.echo(f"{_title(section)}\n" + "".join(f"  {printable(line)}\n" for line in lines))
@@ -155,6 +168,10 @@ def _print_in_full(section: Section) -> None:
             for run in section.runs()
         )
         typer.echo("".join(runs) + "\n", color=True)
+
+
+def _bracketed(label: str) -> str:
+    return label and f" ({label})"
 
 
 def _colour(green_share: float | None) -> str | None:

@@ -68,12 +68,16 @@ def _describe(claims: dict[str, Any]) -> str:
         "Verdict": verdict + (", with warnings" if warnings else ""),
         "Warnings": " ".join(warnings),
         "Marked": is_marked and _marked_part(claims),
+        "Excluded": claims.get("excluded") and _excluded(claims["excluded"]),
         "Elsewhere": marked_parts and wording.marked_elsewhere(marked_parts),
         "Retired": is_retired and wording.retired_key(claims["key_id"]),
+        "Other keys": " ".join(
+            wording.other_key(key["key_id"], key["key_retired"]) for key in claims.get("other_keys") or ()
+        ),
         "p-value": f"{claims['p_value']:.3g}, against a threshold of {claims['threshold']:g}",
         "Keys tried": f"{', '.join(claims['keys_tried'])}; the best fit is {claims['key_id']}",
         "Method": claims["method"] + (f", with {claims['model']}" if claims["model"] else ""),
-        "Count only": ", ".join(claims.get("count_only_keys") or ()),
+        "No model": ", ".join(claims.get("count_only_keys") or ()),
         "Repaired": claims.get("repaired") and wording.REPAIRED,
         "Prompt": claims["prompt_sha256"] and f"the one with the SHA-256 {claims['prompt_sha256']}",
     }
@@ -84,17 +88,26 @@ def _describe(claims: dict[str, Any]) -> str:
 
 
 def _marked_part(claims: dict[str, Any]) -> str:
-    from dipmark_vllm.report.wording import WHOLE_TEXT
+    from dipmark_vllm.report import wording
 
-    passages = claims["passages"]
-    spans = ", ".join(f"{start:,} to {end:,}" for start, end in passages)
+    spans = [(start, end) for start, end in claims["passages"]]
+    places = [f"{start:,} to {end:,}" for start, end in spans]
+    if claims.get("other_keys"):
+        places = [f"{place} (key {key})" for place, key in zip(places, claims["passage_keys"], strict=True)]
     if "length" not in claims:
-        return f"offsets {spans}, which may be only part of the text"
-    share = sum(end - start for start, end in passages) / max(claims["length"], 1)
-    where = f"offsets {spans} of {claims['length']:,}"
-    if share >= WHOLE_TEXT:
-        return where
-    return f"a mark was found in only part of the text, about {max(share, 0.01):.0%}: {where}"
+        return f"at least offsets {', '.join(places)}, which may be only part of the text"
+    offsets = f" Offsets: {', '.join(places)}, of {claims['length']:,}." if places else ""
+    return wording.location(spans, claims["length"]) + offsets
+
+
+def _excluded(claim: dict[str, Any]) -> str:
+    from dipmark_vllm.detect.result import Excluded
+    from dipmark_vllm.report import wording
+
+    excluded = Excluded(claim["sha256"], claim["opening"], claim["spans"])
+    places = ", ".join(f"{start:,} to {end:,}" for start, end in excluded.spans)
+    offsets = places and f" Offsets: {places}."
+    return f"{wording.exclusion(excluded)}{offsets} The excluded text has the SHA-256 {excluded.sha256}."
 
 
 def register(app: typer.Typer) -> None:

@@ -4,7 +4,8 @@ Nothing here does I/O, or imports torch, vLLM or a web framework.
 """
 
 from dipmark_vllm.detect.detector import Detector
+from dipmark_vllm.detect.exclusion import Exclusion
 from dipmark_vllm.detect.result import Detection, Passage
 from dipmark_vllm.detect.texts import Document, Pool
 
-__all__ = ["Detection", "Detector", "Document", "Passage", "Pool"]
+__all__ = ["Detection", "Detector", "Document", "Exclusion", "Passage", "Pool"]

@@ -1,12 +1,15 @@
 """The few ways in which a text is read. They are chosen without a key, so each costs one comparison."""
 
+from collections.abc import Iterator
 from operator import length_hint
 from typing import Literal, NamedTuple
 
 from dipmark_vllm.detect.cleaning import CLEANING
+from dipmark_vllm.detect.exclusion import Exclusion
 from dipmark_vllm.detect.lookalikes import is_disguised
 from dipmark_vllm.detect.repairs import REPAIRS
-from dipmark_vllm.detect.rewriting import Step, rewrite
+from dipmark_vllm.detect.result import Excluded, Range
+from dipmark_vllm.detect.rewriting import Step, original_offsets, rewrite
 from dipmark_vllm.detect.texts import MAX_LENGTH, TOO_LONG, Document, Ids, Pool, Text, checked_ids
 from dipmark_vllm.errors import DipmarkError
 
@@ -33,6 +36,18 @@ class Subject(NamedTuple):
                 warnings.append(DISGUISE_WARNING)
         return list(dict.fromkeys(warnings))
 
+    def excluded(self) -> Excluded | None:
+        """All that any reading left out."""
+        exclusion = self.members[0].excluded
+        if exclusion is None:
+            return None
+        return exclusion.described(
+            (offset + start, offset + end)
+            for offset, member in zip(Pool(self.members).starts, self.members, strict=True)
+            for reading in self.readings
+            for start, end in _excluded_spans(reading, member, exclusion)
+        )
+
 
 def read(text: Text, vocabulary: int) -> Subject:
     """Raises DipmarkError where `text` is neither a text nor token ids."""
@@ -42,6 +57,9 @@ def read(text: Text, vocabulary: int) -> Subject:
     members = [member if isinstance(member, Document) else Document(member) for member in given]
     if not members:
         raise DipmarkError("the pool has no members")
+    exclusion = members[0].excluded
+    if any(member.excluded is not exclusion for member in members):
+        raise DipmarkError("the members of a pool must all have the same Exclusion")
 
     first = [_first_reading(member.content, vocabulary) for member in members]
     readings: dict[ReadingName, list[str | Ids]] = {"first": first}
@@ -53,11 +71,18 @@ def read(text: Text, vocabulary: int) -> Subject:
         readings["formatted"] = [
             _formatted(member, part) for member, part in zip(members, repaired, strict=True)
         ]
+    if exclusion is not None:
+        readings = {name: [_without(exclusion, part) for part in parts] for name, parts in readings.items()}
     return Subject(members, readings)
 
 
 def steps_of(reading: ReadingName, member: Document) -> tuple[Step, ...]:
     """What turns a member's text into its part of a reading."""
+    undoing = _undoing(reading, member)
+    return undoing if member.excluded is None else (*undoing, member.excluded)
+
+
+def _undoing(reading: ReadingName, member: Document) -> tuple[Step, ...]:
     if reading == "first":
         return CLEANING
     if reading == "repaired":
@@ -77,4 +102,20 @@ def _formatted(member: Document, repaired: str | Ids) -> str | Ids:
         raise DipmarkError("the edits in its formatting must ascend, within the text")
     if sum(len(inserted) for _, _, inserted in member.formatting) > MAX_LENGTH:
         raise DipmarkError(TOO_LONG)
-    return rewrite(member.content, steps_of("formatted", member))
+    return rewrite(member.content, _undoing("formatted", member))
+
+
+def _without(exclusion: Exclusion, part: str | Ids) -> str:
+    if not isinstance(exclusion, Exclusion):
+        raise DipmarkError(f"`excluded` must be an Exclusion, not {type(exclusion).__name__}")
+    if not isinstance(part, str):
+        raise DipmarkError("a text cannot be excluded from token ids; give the text itself")
+    return rewrite(part, [exclusion])
+
+
+def _excluded_spans(reading: ReadingName, member: Document, exclusion: Exclusion) -> Iterator[Range]:
+    assert isinstance(member.content, str)
+    steps = _undoing(reading, member)
+    edges = [edge for start, end, _ in exclusion(rewrite(member.content, steps)) for edge in (start, end)]
+    offsets = original_offsets(member.content, steps, edges)
+    return zip(offsets[::2], offsets[1::2], strict=True)

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 Verdict = Literal["watermarked", "not_detected", "too_short", "error"]
 Method = Literal["count", "weights", "model"]
 Detail = Literal["curve", "tokens"]  # "tokens" includes the curve
+Range = tuple[int, int]  # a start and an end, in the unit of a passage's
 
 
 @dataclass(slots=True)
@@ -28,6 +29,19 @@ class OtherKey:
     key_id: str
     log10_p: float
     key_retired: bool = False
+
+
+@dataclass(slots=True)
+class Excluded:
+    """A text that was taken out before scoring."""
+
+    sha256: str
+    opening: str  # its first words
+    spans: list[Range]  # where its wording stood in the text that was checked
+
+    @property
+    def length(self) -> int:
+        return sum(end - start for start, end in self.spans)
 
 
 @dataclass(slots=True)
@@ -62,6 +76,8 @@ class Detection:
     warnings: list[str] = field(default_factory=list)
     certified_edits: int = 0
     passages: list[Passage] = field(default_factory=list)  # empty where the mark cannot be located
+    excluded: Excluded | None = None
+    shared_with: int | None = None  # other marked texts of its batch that have a passage in common with it
     paper: PaperScore | None = None
     curve: list[tuple[int, float]] | None = None  # offset, and the z-score of the tokens around it
     tokens: list[tuple[int, int, float]] | None = None  # start, end, share of green outcomes
@@ -80,6 +96,8 @@ class Detection:
         fields["passages"] = [_set_fields(passage) for passage in self.passages]
         if self.other_keys:
             fields["other_keys"] = [_set_fields(key) for key in self.other_keys]
+        if self.excluded:
+            fields["excluded"] = _set_fields(self.excluded)
         if self.paper:
             fields["paper"] = _set_fields(self.paper)
         return fields

@@ -4,12 +4,14 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from operator import length_hint
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dipmark_vllm.detect.exclusion import Exclusion
 from dipmark_vllm.detect.rewriting import Edit
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.models import Prompt
@@ -34,6 +36,7 @@ class Document:
     prompt: Prompt | str | None = None  # only a model reads it
     formatting: Sequence[Edit] = ()  # turns the text of a file back into the Markdown of a chat
     warnings: Sequence[str] = ()  # what of that file was not read
+    excluded: Exclusion | None = None  # wording that is taken out before scoring
 
     def __len__(self) -> int:
         return length_hint(self.content)
@@ -47,6 +50,11 @@ class Pool:
 
     def __len__(self) -> int:
         return sum(map(length_hint, self.members))
+
+    @property
+    def starts(self) -> list[int]:
+        """The offset of each member."""
+        return [0, *accumulate(length_hint(member) + len(MEMBER_GAP) for member in self.members[:-1])]
 
     @property
     def content(self) -> str | None:

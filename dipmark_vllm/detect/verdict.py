@@ -106,9 +106,10 @@ class Verdicts:
                 key_retired=key.retired,
                 repaired=tokens.reading != "first",
                 warnings=tokens.subjects[row].warnings(),
+                excluded=tokens.subjects[row].excluded(),
             )
             if result.verdict == "watermarked":
-                result.certified_edits = radius
+                result.certified_edits = 0 if result.excluded else radius  # an edit can change what matches
                 result.passages = details.passages(tokens, evidence, row, self._threshold / self._key_count)
             if papers:
                 log10_cost = float(comparison.log_costs[row]) / _LN10

@@ -9,7 +9,7 @@ from typing import Any
 from dipmark_vllm.detect.texts import Document, Pool
 from dipmark_vllm.display import counted
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.reading.parts import Piece, in_common
+from dipmark_vllm.reading.parts import in_common
 from dipmark_vllm.reading.record import PartKind, Record
 
 
@@ -18,8 +18,8 @@ def pooled(records: Iterable[Record], field: str) -> Iterator[Record]:
 
     Records that cannot be pooled come first, as errors.
     """
-    own: dict[str, list[Document]] = {}
-    parts: dict[str, dict[PartKind, list[Piece]]] = defaultdict(lambda: defaultdict(list))
+    own: dict[str, list[Record]] = {}
+    parts: dict[str, dict[PartKind, list[Record]]] = defaultdict(lambda: defaultdict(list))
     unread: Counter[str] = Counter()  # by group, or under "" where that is not known
     for record in records:
         value = _value(record, field)
@@ -31,17 +31,22 @@ def pooled(records: Iterable[Record], field: str) -> Iterator[Record]:
             yield replace(record, text=DipmarkError(f"it has no `{field}` to be grouped by"))
         elif record.part:
             own.setdefault(name, [])
-            parts[name][record.part.kind].append((record.part, record.text))
+            parts[name][record.part.kind].append(replace(record, fields={}))
         else:
-            own.setdefault(name, []).append(record.text)
+            own.setdefault(name, []).append(replace(record, fields={}))
 
     for name, members in own.items():
         if members:
-            first = replace(members[0], warnings=[*members[0].warnings, *_warnings(unread[name], unread[""])])
-            yield Record(name, Pool([first, *members[1:]]))
+            first, *rest = _documents(members)
+            first = replace(first, warnings=[*first.warnings, *_warnings(unread[name], unread[""])])
+            yield Record(name, Pool([first, *rest]), members=members)
         for pieces in parts[name].values():
-            labels, documents = zip(*pieces, strict=True)
-            yield Record(name, Pool(documents), part=in_common(labels))
+            part = in_common([piece.part for piece in pieces if piece.part])
+            yield Record(name, Pool(_documents(pieces)), part=part, members=pieces)
+
+
+def _documents(records: list[Record]) -> list[Document]:
+    return [record.text for record in records if isinstance(record.text, Document)]
 
 
 def _warnings(members: int, strays: int) -> Iterator[str]:

@@ -1,9 +1,10 @@
 """One text to check, and where it came from. What cannot be read is a record too."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, AnyStr, Literal, NamedTuple
+from typing import Any, AnyStr, Literal, NamedTuple, Self
 
+from dipmark_vllm.detect.exclusion import Exclusion
 from dipmark_vllm.detect.texts import Document, Pool
 from dipmark_vllm.errors import DipmarkError
 
@@ -41,6 +42,21 @@ class Record:
     fields: Mapping[str, Any] = field(default_factory=dict)  # all that the record had, to group by
     part: Part | None = None  # None for the author's own text
     digests: tuple[str, ...] = ()  # the SHA-256 of each member or attachment that it lies in, outermost first
+    members: Sequence["Record"] = ()  # of a group, in the order of its pool
+
+    @property
+    def file(self) -> str:
+        """What it shares with every other text of its file, or of its record in a file of many."""
+        return repr((self.source, self.line, self.id))
+
+    def given(self, prompt: str | None, exclusion: Exclusion | None) -> Self:
+        """Itself, with what the user has said of every text."""
+        if isinstance(self.text, Document):
+            self.text.prompt = self.text.prompt or prompt
+        for member in self.text.members if isinstance(self.text, Pool) else [self.text]:
+            if isinstance(member, Document):
+                member.excluded = exclusion
+        return self
 
     def label(self) -> dict[str, Any]:
         if isinstance(self.text, Pool):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from dipmark_vllm.detect.result import Detection
 from dipmark_vllm.reading.record import FieldNames
 
 _OPENING = "The search was narrowed: "
@@ -31,6 +32,13 @@ def key_warnings(tried: int, total: int) -> list[str]:
     if tried >= total:
         return []
     return [f"{_OPENING}it tried {tried:,} of {total:,} keys. The mark of another key would be missed."]
+
+
+def exclusion_warnings(result: Detection) -> list[str]:
+    """For a signature, because an earlier `dipmark verify` shows warnings but does not know `excluded`."""
+    if result.verdict == "watermarked" or not (result.excluded and result.excluded.spans):
+        return []
+    return [f"{_OPENING}{result.excluded.length:,} characters were excluded. A mark in them would be missed."]
 
 
 def is_about_a_choice(warning: str) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -9,13 +10,13 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from dipmark_vllm.detect.result import Detection, Passage
+from dipmark_vllm.detect.result import Detection, Passage, Range
 from dipmark_vllm.detect.texts import MEMBER_GAP, Pool, content_of
 from dipmark_vllm.reading.record import Record
 from dipmark_vllm.report import wording
 from dipmark_vllm.report.summary import SummaryRow
 
-_LONGEST_WORD = 24  # characters; text without spaces keeps the edges that were found
+_LONGEST_WORD = 24  # characters; text without spaces is cut anywhere
 _WORD_END = re.compile(rf"\S{{0,{_LONGEST_WORD}}}(?!\S)")
 _CHANCE_Z = 2
 
@@ -24,9 +25,18 @@ class Run(NamedTuple):
     """A stretch of text that is shown in one way."""
 
     text: str
-    passage: int | None  # the number of the passage that it lies in
-    opens_passage: bool
+    opens_mark: bool
+    closes_mark: bool
+    label: str  # whose mark it is, where that needs saying
+    quotes: list[int]  # the numbers of the quoted sentences that begin here
+    is_excluded: bool
     green_share: float | None
+
+
+class Quote(NamedTuple):
+    label: str
+    start: int
+    words: str
 
 
 def now() -> str:
@@ -44,6 +54,7 @@ class Section:
     is_pasted: bool = False
     signing_error: str | None = None
     parts: Sequence["Section"] = ()  # the comments, quotations and so on that go with this text
+    prints: Sequence[int] = ()  # for a page that compares texts across requests
 
     @cached_property
     def text(self) -> str | None:
@@ -66,12 +77,12 @@ class Section:
     @cached_property
     def row(self) -> SummaryRow:
         row = SummaryRow.of(self.record, self.length, self.result, self.checked_at, self.anchor)
-        return replace(row, parts=[part.row for part in self.parts])
+        return replace(row, parts=[part.row for part in self.parts], prints=list(self.prints))
 
     @property
     def findings(self) -> list[str]:
         scope = [wording.NOT_THE_AUTHORS] if self.record.part else []
-        return [*scope, *wording.findings(self.result, self.length)]
+        return [*scope, *wording.findings(self.record, self.result, self.length)]
 
     @property
     def marked_parts(self) -> list[str]:
@@ -92,20 +103,45 @@ class Section:
         return is_negative and not has_news
 
     @cached_property
-    def passages(self) -> list[Passage]:
-        """The result's, widened to whole words."""
+    def quotes(self) -> list[Quote]:
+        """Each key's strongest sentence."""
         if self.text is None:
-            return self.result.passages
-        widened: list[Passage] = []
-        for passage in self.result.passages:
-            start = max(self._word_start(passage.start), widened[-1].end if widened else 0)
-            widened.append(Passage(start, max(self._word_end(passage.end), start)))
-        return widened
+            return []
+        strongest: dict[str, Passage] = {}
+        for passage in sorted(self.result.passages, key=attrgetter("z_score"), reverse=True):
+            strongest.setdefault(passage.key_id, passage)
+        spans = [
+            (passage, passage.strongest or (passage.start, passage.end)) for passage in strongest.values()
+        ]
+        return [Quote(self.label_of(passage), span[0], self.excerpt(span)) for passage, span in spans]
 
-    def excerpt(self, passage: Passage | None = None, limit: int = 280) -> str:
-        """A passage, or the whole text, with its middle left out where it is long."""
+    def label_of(self, passage: Passage) -> str:
+        """Its member and its key, where there is more than one."""
+        member = self._member_of(passage)
+        labels = [
+            member is not None and self.record.members[member],
+            self.result.other_keys and f"key {passage.key_id}",
+        ]
+        return ", ".join(str(label) for label in labels if label)
+
+    def span_of(self, passage: Passage) -> Range:
+        """In its own member, if that is named."""
+        member = self._member_of(passage)
+        offset = 0 if member is None else self._member_starts[member]
+        return passage.start - offset, passage.end - offset
+
+    def _member_of(self, passage: Passage) -> int | None:
+        return passage.member if self.record.members else None
+
+    @cached_property
+    def _member_starts(self) -> list[int]:
+        assert isinstance(self.record.text, Pool)
+        return self.record.text.starts
+
+    def excerpt(self, span: Range | None = None, limit: int = 280) -> str:
+        """A span, or the whole text, with its middle left out where it is long."""
         assert self.text is not None
-        start, end = (passage.start, passage.end) if passage else (0, len(self.text))
+        start, end = span or (0, len(self.text))
         kept = self.text[start:end]
         if end - start > limit:
             opening = self.text[start : self._word_end(start + limit * 2 // 3)]
@@ -116,20 +152,39 @@ class Section:
 
     def runs(self) -> Iterator[Run]:
         assert self.text is not None
-        numbered = list(enumerate(self.passages, 1))
-        passage_from: dict[int, int | None] = {passage.end: None for _, passage in numbered}
-        passage_from.update({passage.start: number for number, passage in numbered})
+        labels_from = self._labels_from()
+        gaps = self.result.excluded.spans if self.result.excluded else []
+        excluded_from = {end: False for _, end in gaps} | {start: True for start, _ in gaps}
         tokens = self.result.tokens or []
         share_from: dict[int, float | None] = {end: None for _, end, _ in tokens}
         share_from.update({start: share for start, _, share in tokens})
+        quotes_at = defaultdict(list)
+        for number, quote in enumerate(self.quotes, 1):
+            quotes_at[quote.start].append(number)
 
-        cuts = sorted({0, *passage_from, *share_from})
-        passage, share = None, None
+        cuts = sorted({0, *labels_from, *excluded_from, *share_from, *quotes_at})
+        labels: list[str] = []
+        is_excluded, share = False, None
         for start, end in zip(cuts, [*cuts[1:], None], strict=True):
-            passage = passage_from.get(start, passage)
+            labels = labels_from.get(start, labels)
+            is_excluded = excluded_from.get(start, is_excluded)
             share = share_from.get(start, share)
             if text := self.text[start:end]:
-                yield Run(text, passage, passage is not None and start in passage_from, share)
+                opens, closes = (bool(labels) and edge in labels_from for edge in (start, end))
+                label = " and ".join(filter(None, labels))
+                yield Run(text, opens, closes, label, quotes_at[start], is_excluded, share)
+
+    def _labels_from(self) -> dict[int, list[str]]:
+        """At each edge, the labels of the passages that go on from there. Two keys' can overlap."""
+        starting = defaultdict(list)
+        for passage in self.result.passages:
+            starting[passage.start].append(passage)
+        labels_from = {}
+        ongoing: list[Passage] = []
+        for edge in sorted({*starting, *(passage.end for passage in self.result.passages)}):
+            ongoing = [passage for passage in [*ongoing, *starting[edge]] if passage.end > edge]
+            labels_from[edge] = [self.label_of(passage) for passage in ongoing]
+        return labels_from
 
     def chart(self) -> dict[str, Any]:
         """The curve, in percent of its SVG's width and height."""
@@ -145,7 +200,9 @@ class Section:
 
         return {
             "points": " ".join(f"{x(offset)},{y(z)}" for offset, z in curve),
-            "passages": [(x(passage.start), x(passage.end - passage.start)) for passage in self.passages],
+            "passages": [
+                (x(passage.start), x(passage.end - passage.start)) for passage in self.result.passages
+            ],
             "chance_top": y(_CHANCE_Z),
             "chance_height": round(y(-_CHANCE_Z) - y(_CHANCE_Z), 2),
         }

@@ -13,10 +13,11 @@ from dipmark_vllm.detect.result import Detection, Verdict
 from dipmark_vllm.detect.texts import Pool
 from dipmark_vllm.reading.record import Record
 from dipmark_vllm.report import wording
+from dipmark_vllm.report.sharing import SharedPassages
 
 CSV_HEADER = (
     *("name", "verdict", "result", "p_value", "log10_p", "key_id", "method", "warnings", "checked_at"),
-    *("part", "folder"),
+    *("part", "folder", "other_keys", "marked_members", "shared_with", "excluded_characters"),
 )
 
 _STATUSES = ("marked", "in-part", "unread", "plain")  # the most urgent first
@@ -40,6 +41,11 @@ class SummaryRow:
     file: str = ""  # what it shares with every other text of its file, or of its record in a file of many
     part: str = ""  # empty for the author's own text
     parts: list["SummaryRow"] = field(default_factory=list)
+    other_keys: str = ""
+    marked_members: str = ""
+    shared_with: int | None = None
+    excluded_characters: int | None = None
+    prints: list[int] = field(default_factory=list)  # of its marked wording
 
     @classmethod
     def of(cls, record: Record, length: int, result: Detection, checked_at: str, anchor: str = "") -> Self:
@@ -48,12 +54,12 @@ class SummaryRow:
         row = cls(
             str(replace(record, source=file_name)),
             result.verdict,
-            wording.headline(result, length, record.part),
+            wording.headline(record, result, length),
             checked_at,
             anchor,
             result.warnings if result.error is None else [result.error],
             folder=folder,
-            file=repr((record.source, record.line, record.id)),
+            file=record.file,
             part=str(record.part or ""),
         )
         if result.error is not None:
@@ -65,6 +71,10 @@ class SummaryRow:
             threshold=result.threshold,
             key_id=result.key_id if row.is_marked else "",
             method=result.method,
+            other_keys=", ".join(key.key_id for key in result.other_keys or ()),
+            marked_members="; ".join(map(str, wording.marked_members(record, result).values())),
+            shared_with=result.shared_with,
+            excluded_characters=result.excluded.length if result.excluded else None,
         )
 
     @property
@@ -98,7 +108,24 @@ class SummaryRow:
             self.checked_at,
             _as_text(self.part),
             _as_text(self.folder),
+            _as_text(self.other_keys),
+            _as_text(self.marked_members),
+            self.shared_with,
+            self.excluded_characters,
         ]
+
+
+def compared(rows: Sequence[SummaryRow]) -> list[SummaryRow]:
+    """Rows from separate requests, with `shared_with` counted over them all."""
+    shared = SharedPassages()
+    for row in rows:
+        for each in row.with_parts:
+            shared.add(each.file, each.prints)
+
+    def counted(row: SummaryRow) -> SummaryRow:
+        return replace(row, shared_with=shared.others(row.prints))
+
+    return [replace(counted(row), parts=list(map(counted, row.parts))) for row in rows]
 
 
 class MarkedFiles:
@@ -146,6 +173,10 @@ class Summary:
     @property
     def results(self) -> list[SummaryRow]:
         return [each for row in self.rows for each in row.with_parts]
+
+    @property
+    def sharing(self) -> int:
+        return sum(bool(row.shared_with) for row in self.results)
 
     @property
     def chance_alarms(self) -> str:

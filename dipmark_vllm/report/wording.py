@@ -2,17 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from dipmark_vllm.detect.exclusion import merged
 from dipmark_vllm.detect.readings import DISGUISE_WARNING
-from dipmark_vllm.detect.result import Detection
+from dipmark_vllm.detect.result import Detection, Excluded, Range
+from dipmark_vllm.detect.texts import Pool
 from dipmark_vllm.display import counted
-from dipmark_vllm.reading.record import Part, PartKind
+from dipmark_vllm.reading.record import Part, PartKind, Record
 from dipmark_vllm.report.choices import is_about_a_choice
 
 MARK_MEANS = (
-    "A mark shows that some of the wording came from a model that used this key. It is grounds for a "
-    "conversation, not proof of misconduct, and it does not make the text false."
+    "A mark shows that some of the wording came from a model that used this key, if only as a quotation. "
+    "It is grounds for a conversation, not proof of misconduct, and it does not make the text false."
 )
 NO_MARK_MEANS = (
     "No mark does not show that a person wrote the text: it may be short, edited, predictable, or from "
@@ -21,24 +23,45 @@ NO_MARK_MEANS = (
 NOT_THE_AUTHORS = "This is about one part of the file. It is no verdict on the author's own text."
 REPAIRED = "Layout, typography or lost formatting was undone first. The p-value allows for that."
 MODEL_HINT = (
-    "These verdicts are by count. A language model finds the mark in less than half as much text: "
+    "No language model helped with these verdicts. One finds the mark in about half as much text: "
     "see --with-model."
 )
+REST_NOT_CLEARED = "That does not clear the rest, where a mark may be too faint to locate."
+EXCLUSION_HIDES = "A mark in the excluded wording would be missed."
 
 WHOLE_TEXT = 0.85  # the share of a text from which its passages count as all of it
 _BORDERLINE = 30  # times the threshold, up to which an undetected text is called borderline
+_WORDS_A_TOKEN = 0.75
+_WORDS_FOR_HALF = 90  # at which half of marked replies are found; docs/results.md has the measurements
+_WORDS_FOR_HALF_WITH_MODEL = 45
+_LONG_WORDS = 400  # from which a paragraph is a small part of a text
+_MEMBERS_NAMED = 10
 _RAREST_LOG10 = -12
 _LARGE_NUMBERS = ((10**9, "billion"), (10**6, "million"))
 _COUNTABLE: set[PartKind] = {"comment", "quotation", "prompt", "tool call"}
+_MAY_BE_FORGED = "If its secret leaked, it may be forged."
 _TERMINAL_REMEDY = " (in a terminal: "
 
 
-def marked_share(result: Detection, length: int) -> float:
-    return sum(passage.end - passage.start for passage in result.passages) / max(length, 1)
+def marked_share(spans: Iterable[Range], length: int) -> float:
+    """The passages of two keys can overlap."""
+    return sum(end - start for start, end in merged(sorted(spans))) / max(length, 1)
 
 
-def is_partly_marked(result: Detection, length: int) -> bool:
-    return result.verdict == "watermarked" and marked_share(result, length) < WHOLE_TEXT
+def _spans(result: Detection) -> list[Range]:
+    return [(passage.start, passage.end) for passage in result.passages]
+
+
+def _words_for_half(result: Detection) -> int:
+    return _WORDS_FOR_HALF_WITH_MODEL if result.model else _WORDS_FOR_HALF
+
+
+def _is_short(result: Detection) -> bool:
+    return result.scored_tokens * _WORDS_A_TOKEN < 3 * _words_for_half(result)
+
+
+def _whole(record: Record) -> str:
+    return "group" if isinstance(record.text, Pool) else "text"
 
 
 def is_partly_unread(warnings: list[str]) -> bool:
@@ -49,19 +72,28 @@ def is_borderline(result: Detection) -> bool:
     return result.verdict == "not_detected" and result.p_value <= _BORDERLINE * result.threshold
 
 
-def headline(result: Detection, length: int, part: Part | None = None) -> str:
-    where = f" in {_noun(part)}" if part else ""
+def headline(record: Record, result: Detection, length: int) -> str:
+    where = f" in {_noun(record.part)}" if record.part else ""
     if result.verdict == "error":
         return "Could not be checked"
     if result.verdict == "watermarked":
-        if not part and is_partly_marked(result, length):
-            where = " in part of this text"
-        return f"Watermark found{where}"
+        return f"Watermark found{where or _extent(result, length, _whole(record))}"
+    if result.excluded and result.excluded.spans:
+        where += " outside the excluded text"
     if is_partly_unread(result.warnings):
         return f"No watermark found{where}, but not all was read"
     if any(map(is_about_a_choice, result.warnings)):
         return f"No watermark found{where}, but the search was narrowed"
-    return "Too short to tell" if result.verdict == "too_short" else f"No watermark found{where}"
+    if result.verdict == "too_short":
+        return "Too short to tell"
+    return f"No watermark found{where}" + (", but there is little to go on" if _is_short(result) else "")
+
+
+def _extent(result: Detection, length: int, whole: str) -> str:
+    if not result.passages:
+        return f" somewhere in this {whole}"
+    is_throughout = marked_share(_spans(result), length) >= WHOLE_TEXT
+    return "" if is_throughout else f" in at least part of this {whole}"
 
 
 def _noun(part: Part) -> str:
@@ -87,37 +119,107 @@ def without_terminal_remedy(problem: str) -> str:
     return f"{before}." if remedy and after.endswith(".") else before
 
 
-def findings(result: Detection, length: int) -> Iterator[str]:
+def findings(record: Record, result: Detection, length: int) -> Iterator[str]:
     """How sure the verdict is, and what it is about."""
     if result.error is not None:
         yield sentence(result.error)
     elif result.verdict == "watermarked":
         yield f"Among texts written without the key, {_how_few(result.log10_p)} would score this high."
-        if is_partly_marked(result, length):
-            share = marked_share(result, length)
-            passages = counted(len(result.passages), "passage")
-            yield f"The mark is in {passages}, about {max(share, 0.01):.0%} of the text. The rest shows none."
-        if result.key_retired:
-            yield retired_key(result.key_id)
-        else:
-            yield f"The mark is that of key {result.key_id}."
-    elif result.verdict == "too_short":
-        words = 100 if result.model else 200
-        yield f"There is too little text to judge. A mark usually takes about {words} words to show, or more."
-    elif is_borderline(result):
+        yield location(_spans(result), length, _whole(record))
+        if record.members:
+            yield _members([str(member) for member in marked_members(record, result).values()])
+        yield from _keys(result)
+    else:
+        yield from _miss(result)
+    if result.excluded:
+        yield exclusion(result.excluded)
+        if result.excluded.spans and result.verdict != "watermarked":
+            yield EXCLUSION_HIDES
+
+
+def location(spans: Sequence[Range], length: int, whole: str = "text") -> str:
+    if not spans:
+        return f"The mark is somewhere in the {whole}, but it could not be located."
+    share = marked_share(spans, length)
+    percent = math.floor(100 * share)
+    amount = f", so at least {percent}% of the {whole} appears to carry it" if percent else ""
+    rest = "" if percent >= 99 else f" {REST_NOT_CLEARED}"
+    return f"The mark was located in {counted(len(spans), 'passage')}{amount}.{rest}"
+
+
+def marked_members(record: Record, result: Detection) -> dict[int, Record]:
+    """The members of a group that hold a passage, by their place in it."""
+    places = {passage.member for passage in result.passages}
+    return {place: member for place, member in enumerate(record.members) if place in places}
+
+
+def _members(names: Sequence[str]) -> str:
+    if not names:
+        return "It cannot be told which members carry it."
+    more = f"; and {len(names) - _MEMBERS_NAMED:,} more" if len(names) > _MEMBERS_NAMED else ""
+    return f"At least these members carry it: {'; '.join(names[:_MEMBERS_NAMED])}{more}."
+
+
+def _keys(result: Detection) -> Iterator[str]:
+    yield retired_key(result.key_id) if result.key_retired else f"The mark is that of key {result.key_id}."
+    for key in result.other_keys or ():
+        yield other_key(key.key_id, key.key_retired)
+
+
+def other_key(key_id: str, is_retired: bool) -> str:
+    return f"The mark of key {key_id} was found too" + (
+        f", and that key is retired. {_MAY_BE_FORGED}" if is_retired else "."
+    )
+
+
+def _miss(result: Detection) -> Iterator[str]:
+    if is_borderline(result):
         yield (
             f"The result is borderline, and chance cannot be ruled out: {_how_few(result.log10_p)} unmarked "
             "texts would score this high, which is not rare enough for a verdict. More text may settle it."
         )
-    else:
-        yield "The text scores as ordinary unmarked writing can."
+    if result.verdict == "too_short":
+        yield "There is too little text to judge."
+    elif _is_short(result):
+        yield "There is so little text to score that a miss does not mean much."
+    elif result.scored_tokens * _WORDS_A_TOKEN >= _LONG_WORDS:
+        yield "In a text this long, one marked paragraph can be missed. Check a doubtful paragraph by itself."
+    elif not is_borderline(result):
+        yield "The text scores as unmarked writing can, and so can a text with a few marked sentences."
+    if _is_short(result):
+        yield (
+            f"In tests, about half of marked replies were found at {_words_for_half(result)} words, and "
+            "finding most took three times that."
+        )
+
+
+def exclusion(excluded: Excluded) -> str:
+    named = f"the excluded text, which begins “{excluded.opening}”"
+    if not excluded.spans:
+        return f"Nothing here matches {named}."
+    return f"Before scoring, {counted(excluded.length, 'character')} were taken out that match {named}."
+
+
+def shared(others: int) -> str:
+    return (
+        f"This text has a passage in common with {counted(others, 'other marked text')}, and its verdict may "
+        "rest on that passage alone."
+    )
+
+
+def tally_of_shared(results: int) -> str:
+    return (
+        f"Marked results that have a passage in common with another: {results:,}. Such a passage can be all "
+        "that is marked in them, so do not count them as separate findings yet. If it is a task sheet or a "
+        "quoted source, exclude it and check again."
+    )
 
 
 def retired_key(key_id: str) -> str:
-    return f"The mark is that of key {key_id}, which is retired. If its secret leaked, it may be forged."
+    return f"The mark is that of key {key_id}, which is retired. {_MAY_BE_FORGED}"
 
 
-def figures(result: Detection, length: int) -> Iterator[str]:
+def figures(result: Detection) -> Iterator[str]:
     """The numbers behind the verdict."""
     side = "at or below" if result.verdict == "watermarked" else "above"
     yield (
@@ -129,15 +231,19 @@ def figures(result: Detection, length: int) -> Iterator[str]:
     elif result.trials:
         outcomes = f"{result.green:,} of {result.trials:,} outcomes"
         yield f"Over all {counted(result.scored_tokens, 'scored token')}, {outcomes} are green."
-        if is_partly_marked(result, length):
-            yield "That share is diluted by the unmarked parts. The verdict rests on the marked passages."
+    if result.method == "weights":
+        yield "The p-value weighs each token by what the text itself shows of how free a choice it was."
+    for key in result.other_keys or ():
+        yield f"Under key {key.key_id}, p = {_probability(key.log10_p, result.threshold)}."
     if result.count_only_keys:
         yield (
-            "The model does not fit these keys, which were tried by count: "
+            "The model does not fit these keys, which were tried without it: "
             f"{', '.join(result.count_only_keys)}."
         )
     if result.certified_edits:
         yield f"The verdict provably survives any {counted(result.certified_edits, 'token edit')}."
+    if result.excluded:
+        yield f"The SHA-256 of the excluded text is {result.excluded.sha256}. No edits are certified."
     if result.repaired:
         yield REPAIRED
     if paper := result.paper:

@@ -17,6 +17,7 @@ from dipmark_vllm.errors import ConfigError, DipmarkError
 from dipmark_vllm.reading.record import Record
 from dipmark_vllm.report import choices, pages, wording
 from dipmark_vllm.report.section import Gatherer, Section, now
+from dipmark_vllm.report.sharing import count_sharing, prints_of
 from dipmark_vllm.verifier.allowance import Bill, cost_of
 from dipmark_vllm.verifier.intake import stop_if
 from dipmark_vllm.verifier.queries import Job, Submission
@@ -56,7 +57,10 @@ class Check:
             raise DipmarkError(
                 "this verifier has no signing key; its operator can name one with --signing-key"
             )
-        answers = [self._answer(*each) for each in self._signed_results()]
+        results = list(self._signed_results())
+        if not self._job.is_single:
+            count_sharing((record, result) for record, result, _ in results)
+        answers = [self._answer(*each) for each in results]
         if not self._job.is_single:
             return {"results": answers}
         if error := answers[0].get("error"):
@@ -76,6 +80,7 @@ class Check:
                 signed=signature.get("signed"),
                 is_pasted=self._job.is_single,
                 signing_error=signature.get("signing_error") or signature.get("error"),
+                prints=prints_of(record, result),
             )
             gatherer.add(section)
         gatherer.flush()

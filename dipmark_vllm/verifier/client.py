@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from dipmark_vllm.connection import VERIFIER_KEY_VARIABLE, Connection, ServerError
+from dipmark_vllm.detect.exclusion import Exclusion
 from dipmark_vllm.detect.result import Detail, Detection
 from dipmark_vllm.detect.texts import Document, Pool, batched
 from dipmark_vllm.errors import DipmarkError
@@ -19,9 +20,10 @@ _PATIENCE_SECONDS = 120  # in all, for a verifier that says to try again
 
 
 class RemoteDetector:
-    def __init__(self, url: str, key_ids: Sequence[str] = ()) -> None:
+    def __init__(self, url: str, key_ids: Sequence[str] = (), exclusion: Exclusion | None = None) -> None:
         self._server = Connection(url, VERIFIER_KEY_VARIABLE)
         self._key_ids = list(key_ids)
+        self._exclusion = exclusion
         self._result = TypeAdapter(Detection)
 
     def key_ids(self) -> list[str]:
@@ -50,9 +52,11 @@ class RemoteDetector:
 
     def _ask(self, texts: list[Document | Pool], detail: Detail | None) -> Iterator[Detection]:
         """Each answer is given before more is asked, so that no later failure can lose it."""
-        query = {"texts": list(map(_item, texts)), "detail": detail} | (
-            {"keys": self._key_ids} if self._key_ids else {}
-        )
+        query: dict[str, Any] = {"texts": list(map(_item, texts)), "detail": detail}
+        if self._key_ids:
+            query["keys"] = self._key_ids
+        if self._exclusion:
+            query["exclude"] = self._exclusion.text
         try:
             answer = self._post(json.dumps(query, ensure_ascii=False).encode(errors="surrogatepass"))
         except ServerError as error:

@@ -12,6 +12,7 @@ from fastapi import HTTPException
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from python_multipart.multipart import FormParser, parse_options_header
 
+from dipmark_vllm.detect.exclusion import Exclusion
 from dipmark_vllm.detect.result import Detail
 from dipmark_vllm.detect.texts import MAX_LENGTH, TOO_LONG, Document, Pool
 from dipmark_vllm.errors import DipmarkError
@@ -31,6 +32,7 @@ class _Strict(BaseModel):
 class Options(_Strict):
     detail: Detail | None = Field(None, description="Add the curve, or the curve and per-token evidence.")
     prompt: str | None = Field(None, description="The question that the texts answer, for a model to read.")
+    exclude: str | None = Field(None, description="A text whose wording is taken out before scoring.")
     keys: list[str] = Field([], description="Try only these keys.")
     sign: bool = Field(False, description="Add `signed`, a compact JWS, to each result.")
 
@@ -104,10 +106,10 @@ def parse_job(body: bytes, content_type: str, abandoned: threading.Event) -> Job
         raise DipmarkError(first_problem(error)) from None
 
 
-def _with_prompt(submissions: Iterable[Submission], prompt: str | None) -> Generator[Submission]:
+def _with_options(submissions: Iterable[Submission], options: Options) -> Generator[Submission]:
+    exclusion = Exclusion(options.exclude) if options.exclude else None
     for submission in submissions:
-        if isinstance(document := submission.record.text, Document):
-            document.prompt = document.prompt or prompt
+        submission.record.given(options.prompt, exclusion)
         yield submission
 
 
@@ -125,11 +127,11 @@ def _json_job(body: bytes) -> Job:
     if query.texts is not None:
         _check_count(len(query.texts))
         batch = [_submission(item, f"texts[{place}]", query) for place, item in enumerate(query.texts)]
-        return Job(query, _with_prompt(batch, query.prompt))
+        return Job(query, _with_options(batch, query))
     single = query.token_ids if query.text is None else query.text
     if len(single or ()) > MAX_LENGTH:
         raise HTTPException(413, TOO_LONG)
-    return Job(query, _with_prompt([_submission(single, "text", query)], query.prompt), is_single=True)
+    return Job(query, _with_options([_submission(single, "text", query)], query), is_single=True)
 
 
 def _submission(item: Any, source: str, options: Options) -> Submission:
@@ -162,7 +164,7 @@ def _upload(body: bytes, content_type: str, abandoned: threading.Event) -> Job:
     form = Form.model_validate(fields)
     reading = ReadingOptions(names=FieldNames(form.text_field, form.id_field), encoding=form.encoding)
     submissions = _limited(_submissions_in(files, reading, abandoned))
-    return Job(form, _with_prompt(submissions, form.prompt), is_upload=True)
+    return Job(form, _with_options(submissions, form), is_upload=True)
 
 
 def _limited(submissions: Iterable[Submission]) -> Iterator[Submission]:

@@ -16,7 +16,7 @@ from dipmark_vllm.detect import Detection
 from dipmark_vllm.display import printable
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.report import pages
-from dipmark_vllm.report.summary import Summary, SummaryRow
+from dipmark_vllm.report.summary import Summary, SummaryRow, compared
 from dipmark_vllm.verifier import paths
 from dipmark_vllm.verifier.allowance import Bill, Ledger
 from dipmark_vllm.verifier.check import Check
@@ -159,7 +159,9 @@ def verifier_app(verifier: Verifier) -> FastAPI:
 
 def _summary(body: bytes) -> Response:
     try:
-        return HTMLResponse(pages.summary_html(Summary(_ROWS.validate_json(body))), headers=_NO_STORE)
+        return HTMLResponse(
+            pages.summary_html(Summary(compared(_ROWS.validate_json(body)))), headers=_NO_STORE
+        )
     except ValidationError as error:
         raise DipmarkError(first_problem(error)) from None
 

@@ -11,6 +11,7 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from operator import length_hint
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from dipmark_vllm.errors import ConfigError, DipmarkError
 from dipmark_vllm.keys.storage import locked, store
 from dipmark_vllm.models import Prompt
 from dipmark_vllm.reading.record import Record
+from dipmark_vllm.report.choices import exclusion_warnings
 
 TECHNIQUE = "DiPmark text watermark, format 1"
 
@@ -73,8 +75,11 @@ def claims_of(record: Record, result: Detection, sha256: str, key_ids: Sequence[
         **{name: getattr(result, name) for name in _RESULT_CLAIMS},
         "keys_tried": list(key_ids),
         "passages": [[passage.start, passage.end] for passage in result.passages],
+        "passage_keys": [passage.key_id for passage in result.passages],
+        "other_keys": [asdict(key) for key in result.other_keys or ()],
+        "excluded": result.excluded and asdict(result.excluded),
         "length": length_hint(record.text),
-        "warnings": result.warnings,
+        "warnings": result.warnings + exclusion_warnings(result),
         "prompt_sha256": digest_of_text(asked) if asked else None,
     }
 

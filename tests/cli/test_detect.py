@@ -110,7 +110,7 @@ def test_the_report_in_a_browser(run, folder, tmp_path):
         assert requested == [coloured.as_uri(), plain.as_uri()] and page.title() == "Watermark report"
         assert page.locator("section h2").first.inner_text() == "5 texts"  # the summary comes first
         listed = page.locator("#summary tbody .verdict").all_inner_texts()
-        assert listed[:3] == ["Watermark found in part of this text", *["Could not be checked"] * 2]
+        assert listed[:3] == ["Watermark found in at least part of this text", *["Could not be checked"] * 2]
         assert "0.0003 alarms" in page.locator("#summary").inner_text()
         page.locator("#summary tbody a").first.click()
         assert page.locator(":target .name").inner_text().endswith("a.txt")

@@ -80,12 +80,12 @@ def test_a_passage_is_quoted_under_the_verdict_on_a_phone(page):
     page.set_viewport_size({"width": 320, "height": 568})
     text = f"<img src=x onerror=alert(1)> {HUMAN}\n\n{ARABIC}\n\n{MARKED}\n\n{HUMAN[:2000]}"
     check(page, text)
-    expect(page.get_by_role("heading", name="Watermark found in part")).to_be_in_viewport()
+    expect(page.get_by_role("heading", name="Watermark found in at least part")).to_be_in_viewport()
     assert "% of the text" in page.locator("section").inner_text()
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
 
-    page.get_by_role("link", name="Show passage 1").click()
-    expect(page.locator("mark")).to_be_in_viewport()
+    page.get_by_role("link", name="Show this strongest sentence").click()
+    expect(page.locator("mark").last).to_be_in_viewport()
     passage = page.locator("mark").text_content()
     start = text.index(passage)
     assert MARKED[300:-300] in passage and not text[start - 1].isalpha()
@@ -246,3 +246,18 @@ def test_an_open_page_asks_for_a_key_once_there_is_an_analyst(site, config_file)
         page.get_by_label("API key").fill(api_key)
         page.get_by_role("button", name="Try again").click()
         expect(page.get_by_role("status")).to_have_text("Done: No watermark found.")
+
+
+def test_a_task_sheet_is_told_on_each_result_and_can_be_excluded(page, tmp_path):
+    essays = [tmp_path / f"{number}.txt" for number in range(3)]
+    for number, essay in enumerate(essays):
+        essay.write_text(f"{MARKED}\n\n{HUMAN[3000 * number :][:3000]}", "utf-8")
+    page.get_by_label("choose files").set_input_files(essays)
+    expect(page.get_by_role("status")).to_contain_text("3 with a watermark")
+    expect(page.locator("#results .shared:visible")).to_contain_text(["with 2 other marked texts"] * 3)
+    assert_accessible(page)
+
+    page.get_by_label("The text to exclude").fill(MARKED)
+    page.get_by_role("button", name="Check").click()
+    expect(page.get_by_role("status")).to_contain_text("0 with a watermark")
+    expect(page.locator("#results .verdict")).to_contain_text(["outside the excluded text"] * 3)

@@ -186,7 +186,7 @@ def test_verify_shows_a_retired_key_and_a_partly_marked_text(tmp_path, verify):
     )
     text = f"{HUMAN}\n\n{MARKED}"
     said = verify(sign(config, text=text), text, config)[1]
-    assert "which is retired" in said and "only part of the text" in said
+    assert "which is retired" in said and "at least" in said and "does not clear the rest" in said
 
 
 def test_rotating_the_wrong_file_is_not_called_a_rotation(config_file, tmp_path, run):

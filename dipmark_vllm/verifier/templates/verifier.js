@@ -64,9 +64,10 @@ async function post(path, body, signal) {
   throw refusal(response.status, answer.detail);
 }
 
-function bodyFor({ text, file, path }) {
+function bodyFor({ text, file, path, exclude }) {
   const options = { detail: byId("tokens")?.checked ? "tokens" : "curve", sign: true };
   if (byId("prompt")?.value.trim()) options.prompt = byId("prompt").value;
+  if (exclude) options.exclude = exclude;
   if (text) return JSON.stringify({ text, ...options });
   const form = new FormData();
   for (const [name, value] of Object.entries(options)) form.append(name, value);
@@ -128,6 +129,14 @@ async function fetchSummary() {
   }
 }
 
+// Each file was a request of its own, so only the summary knows which results have a passage in common.
+function showSharing() {
+  for (const note of byId("overview").querySelectorAll("[data-for]")) {
+    Object.assign(byId(note.dataset.for), { textContent: note.textContent, hidden: false });
+    byId("exclusion").open = true;
+  }
+}
+
 function showProgress(place) {
   const doing = inputs.length > 1 ? `Checking file ${place + 1} of ${inputs.length}` : "Checking";
   say(`${doing}…`);
@@ -179,6 +188,7 @@ async function work() {
   const summaryFailure = await fetchSummary();
   if (!isCurrent()) return;
   byId("overview").innerHTML = summary;
+  showSharing();
   failure ??= summaryFailure;
   if (failure) showFailure(failure);
   else showSuccess();
@@ -186,7 +196,8 @@ async function work() {
 
 function start(wanted) {
   clearResults();
-  inputs = wanted.map((input) => ({ ...input }));
+  const exclude = byId("exclude").value.trim();  // read once, so that it is the same for every file
+  inputs = wanted.map((input) => ({ ...input, exclude }));
   work();
 }
 
