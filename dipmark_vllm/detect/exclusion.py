@@ -1,7 +1,9 @@
 """Taking a given text, such as a task sheet, out of another before that is scored."""
 
 import hashlib
-from collections.abc import Iterable
+import textwrap
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -19,7 +21,7 @@ _OPENING = 80  # characters by which a result names the excluded text
 
 
 class Exclusion:
-    """A step of rewriting. It puts a blank line in the place of all wording that `text` has too."""
+    """Finds the wording that another text has in common with `text`."""
 
     def __init__(self, text: str) -> None:
         if len(text) > MAX_EXCLUDED:
@@ -30,17 +32,29 @@ class Exclusion:
         if not len(self._runs):
             raise DipmarkError(f"the text to exclude has fewer than {_RUN} words, so it would match nothing")
         self._sha256 = hashlib.sha256(self.text.encode()).hexdigest()
-        self._opening = " ".join(self.text.split())[:_OPENING]
+        self._opening = textwrap.wrap(" ".join(self.text.split())[: 2 * _OPENING], _OPENING)[0]
 
-    def __call__(self, text: str) -> list[Edit]:
+    def spans_in(self, text: str) -> list[Range]:
         words = words_of(text)
         runs = run_hashes(words.hashes, _RUN)
         is_shared = self._runs.take(self._runs.searchsorted(runs), mode="clip") == runs
         shared = merged((first, first + _RUN) for first in np.flatnonzero(is_shared).tolist())
-        return [(int(words.starts[first]), int(words.ends[end - 1]), "\n\n") for first, end in shared]
+        return [(int(words.starts[first]), int(words.ends[end - 1])) for first, end in shared]
 
-    def described(self, spans: Iterable[Range]) -> Excluded:
-        return Excluded(self._sha256, self._opening, merged(sorted(spans)))
+    def described(self, spans: list[Range]) -> Excluded:
+        return Excluded(self._sha256, self._opening, spans)
+
+
+def blanked(gaps: Sequence[Range], formatting: Sequence[Edit] = ()) -> list[Edit]:
+    """Edits that put a blank line in each gap, with those of `formatting` that reach into none."""
+    ends = [end for _, end in gaps]
+
+    def is_clear(start: int, end: int) -> bool:
+        following = bisect_right(ends, start)
+        return following == len(gaps) or end <= gaps[following][0]
+
+    kept = [(start, end, new) for start, end, new in formatting if is_clear(start, end)]
+    return sorted([*kept, *((start, end, "\n\n") for start, end in gaps)], key=lambda edit: edit[:2])
 
 
 def merged(ascending: Iterable[Range]) -> list[Range]:

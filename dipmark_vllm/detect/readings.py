@@ -1,11 +1,11 @@
 """The few ways in which a text is read. They are chosen without a key, so each costs one comparison."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from operator import length_hint
 from typing import Literal, NamedTuple
 
 from dipmark_vllm.detect.cleaning import CLEANING
-from dipmark_vllm.detect.exclusion import Exclusion
+from dipmark_vllm.detect.exclusion import Exclusion, blanked, merged
 from dipmark_vllm.detect.lookalikes import is_disguised
 from dipmark_vllm.detect.repairs import REPAIRS
 from dipmark_vllm.detect.result import Excluded, Range
@@ -37,16 +37,12 @@ class Subject(NamedTuple):
         return list(dict.fromkeys(warnings))
 
     def excluded(self) -> Excluded | None:
-        """All that any reading left out."""
         exclusion = self.members[0].excluded
         if exclusion is None:
             return None
-        return exclusion.described(
-            (offset + start, offset + end)
-            for offset, member in zip(Pool(self.members).starts, self.members, strict=True)
-            for reading in self.readings
-            for start, end in _excluded_spans(reading, member, exclusion)
-        )
+        placed = zip(Pool(self.members).starts, self.members, strict=True)
+        spans = [(offset + start, offset + end) for offset, member in placed for start, end in member.gaps]
+        return exclusion.described(spans)
 
 
 def read(text: Text, vocabulary: int) -> Subject:
@@ -57,11 +53,11 @@ def read(text: Text, vocabulary: int) -> Subject:
     members = [member if isinstance(member, Document) else Document(member) for member in given]
     if not members:
         raise DipmarkError("the pool has no members")
-    exclusion = members[0].excluded
-    if any(member.excluded is not exclusion for member in members):
+    if any(member.excluded is not members[0].excluded for member in members):
         raise DipmarkError("the members of a pool must all have the same Exclusion")
+    members = [member if member.excluded is None else _with_gaps(member) for member in members]
 
-    first = [_first_reading(member.content, vocabulary) for member in members]
+    first = [_first_reading(member, vocabulary) for member in members]
     readings: dict[ReadingName, list[str | Ids]] = {"first": first}
     repaired = [rewrite(part, REPAIRS) if isinstance(part, str) else part for part in first]
     # Lists compare the very same array of ids as equal, without looking inside.
@@ -71,51 +67,49 @@ def read(text: Text, vocabulary: int) -> Subject:
         readings["formatted"] = [
             _formatted(member, part) for member, part in zip(members, repaired, strict=True)
         ]
-    if exclusion is not None:
-        readings = {name: [_without(exclusion, part) for part in parts] for name, parts in readings.items()}
     return Subject(members, readings)
 
 
 def steps_of(reading: ReadingName, member: Document) -> tuple[Step, ...]:
     """What turns a member's text into its part of a reading."""
-    undoing = _undoing(reading, member)
-    return undoing if member.excluded is None else (*undoing, member.excluded)
+    edits = member.formatting if reading == "formatted" else ()
+    if member.gaps:
+        edits = blanked(member.gaps, edits)
+    undoing = CLEANING if reading == "first" else CLEANING + REPAIRS
+    return (lambda _: edits, *undoing) if edits else undoing
 
 
-def _undoing(reading: ReadingName, member: Document) -> tuple[Step, ...]:
-    if reading == "first":
-        return CLEANING
-    if reading == "repaired":
-        return CLEANING + REPAIRS
-    return (lambda _: member.formatting, *CLEANING, *REPAIRS)
-
-
-def _first_reading(content: object, vocabulary: int) -> str | Ids:
-    return rewrite(content, CLEANING) if isinstance(content, str) else checked_ids(content, vocabulary)
+def _first_reading(member: Document, vocabulary: int) -> str | Ids:
+    if isinstance(member.content, str):
+        return rewrite(member.content, steps_of("first", member))
+    return checked_ids(member.content, vocabulary)
 
 
 def _formatted(member: Document, repaired: str | Ids) -> str | Ids:
     if not member.formatting or not isinstance(member.content, str):
         return repaired
-    edges = [0, *(edge for start, end, _ in member.formatting for edge in (start, end)), len(member.content)]
+    _check_formatting(member)
+    return rewrite(member.content, steps_of("formatted", member))
+
+
+def _check_formatting(member: Document) -> None:
+    edges = [0, *(edge for start, end, _ in member.formatting for edge in (start, end)), len(member)]
     if edges != sorted(edges):
         raise DipmarkError("the edits in its formatting must ascend, within the text")
     if sum(len(inserted) for _, _, inserted in member.formatting) > MAX_LENGTH:
         raise DipmarkError(TOO_LONG)
-    return rewrite(member.content, _undoing("formatted", member))
 
 
-def _without(exclusion: Exclusion, part: str | Ids) -> str:
-    if not isinstance(exclusion, Exclusion):
-        raise DipmarkError(f"`excluded` must be an Exclusion, not {type(exclusion).__name__}")
-    if not isinstance(part, str):
+def _with_gaps(member: Document) -> Document:
+    """What matches in one reading is taken out of all, so that none scores what the result calls excluded."""
+    if not isinstance(member.excluded, Exclusion):
+        raise DipmarkError(f"`excluded` must be an Exclusion, not {type(member.excluded).__name__}")
+    if not isinstance(member.content, str):
         raise DipmarkError("a text cannot be excluded from token ids; give the text itself")
-    return rewrite(part, [exclusion])
-
-
-def _excluded_spans(reading: ReadingName, member: Document, exclusion: Exclusion) -> Iterator[Range]:
-    assert isinstance(member.content, str)
-    steps = _undoing(reading, member)
-    edges = [edge for start, end, _ in exclusion(rewrite(member.content, steps)) for edge in (start, end)]
-    offsets = original_offsets(member.content, steps, edges)
-    return zip(offsets[::2], offsets[1::2], strict=True)
+    _check_formatting(member)
+    spans: list[Range] = []
+    for steps in {steps_of(reading, member) for reading in READINGS}:
+        matches = member.excluded.spans_in(rewrite(member.content, steps))
+        offsets = original_offsets(member.content, steps, [edge for match in matches for edge in match])
+        spans += ((start, end) for start, end in zip(offsets[::2], offsets[1::2], strict=True) if start < end)
+    return replace(member, gaps=merged(sorted(spans)))

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipmark_vllm.detect.exclusion import Exclusion
+from dipmark_vllm.detect.result import Range
 from dipmark_vllm.detect.rewriting import Edit
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.models import Prompt
@@ -37,6 +38,7 @@ class Document:
     formatting: Sequence[Edit] = ()  # turns the text of a file back into the Markdown of a chat
     warnings: Sequence[str] = ()  # what of that file was not read
     excluded: Exclusion | None = None  # wording that is taken out before scoring
+    gaps: Sequence[Range] = ()  # where that wording stands, which the detector works out
 
     def __len__(self) -> int:
         return length_hint(self.content)

@@ -36,6 +36,7 @@ _WORDS_FOR_HALF = 90  # at which half of marked replies are found; docs/results.
 _WORDS_FOR_HALF_WITH_MODEL = 45
 _LONG_WORDS = 400  # from which a paragraph is a small part of a text
 _MEMBERS_NAMED = 10
+_MOST_PERCENT = 95  # passages are estimates, so no share is claimed above this
 _RAREST_LOG10 = -12
 _LARGE_NUMBERS = ((10**9, "billion"), (10**6, "million"))
 _COUNTABLE: set[PartKind] = {"comment", "quotation", "prompt", "tool call"}
@@ -141,9 +142,9 @@ def location(spans: Sequence[Range], length: int, whole: str = "text") -> str:
     if not spans:
         return f"The mark is somewhere in the {whole}, but it could not be located."
     share = marked_share(spans, length)
-    percent = math.floor(100 * share)
+    percent = min(math.floor(100 * share), _MOST_PERCENT)
     amount = f", so at least {percent}% of the {whole} appears to carry it" if percent else ""
-    rest = "" if percent >= 99 else f" {REST_NOT_CLEARED}"
+    rest = "" if share >= 0.99 else f" {REST_NOT_CLEARED}"
     return f"The mark was located in {counted(len(spans), 'passage')}{amount}.{rest}"
 
 

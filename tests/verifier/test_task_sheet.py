@@ -10,6 +10,7 @@ import pytest
 from benchmarks.processes import verifier
 from dipmark_vllm import DipmarkError
 from dipmark_vllm.detect import Document, Exclusion, Passage, Pool
+from dipmark_vllm.detect.readings import read
 from dipmark_vllm.reading.record import Part, Record
 from dipmark_vllm.report import sharing
 from dipmark_vllm.verifier.paths import DETECT, PUBLIC_KEYS, REPORT, SUMMARY
@@ -137,3 +138,14 @@ def test_what_cannot_be_excluded_is_refused(run, detector, config_file, folder, 
         assert answer.status_code == 400 and cause in answer.text
     with pytest.raises(DipmarkError, match="token ids"):
         detector.detect(Document([1, 2, 3], excluded=Exclusion(SHEET)))
+
+
+def test_no_reading_scores_what_another_found_to_be_excluded(detector):
+    disguised = SHEET.replace("o", "\u043e")
+    bold = [(0, 0, "**"), (30, 30, "**")]
+    result = detector.detect(Document(disguised, formatting=bold, excluded=Exclusion(SHEET)))
+    assert result.scored_tokens < 5 and result.excluded.length > 0.9 * len(SHEET)
+    assert all(
+        len(part) < 10
+        for (part,) in read(Document(disguised, excluded=Exclusion(SHEET)), 0).readings.values()
+    )

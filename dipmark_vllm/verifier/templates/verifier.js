@@ -160,7 +160,8 @@ function showSuccess() {
   const [row] = inputs[0].rows ?? [];
   const counts = [...document.querySelectorAll(".counts li")].map((count) => count.textContent);
   const headlines = () => [row, ...row.parts.filter((part) => part.verdict === "watermarked")].map((each) => each.headline);
-  say(`Done: ${summary ? counts.join("; ") : headlines().join(". ")}.`);
+  const sharing = byId("overview").querySelector(".shared") ? " Marked texts have a passage in common." : "";
+  say(`Done: ${summary ? counts.join("; ") : headlines().join(". ")}.${sharing}`);
   showControls("idle");
   const first = document.querySelector("section");
   first.querySelector("h2").focus({ preventScroll: true });
