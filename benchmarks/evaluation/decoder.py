@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedModel
 
+from dipmark_vllm.models.loading import fastest_dtype
+
 BLOCK = 16  # steps between two copies of the cache
 
 
-def load_model(name: str, dtype: torch.dtype = torch.bfloat16) -> PreTrainedModel:
+def load_model(name: str, dtype: torch.dtype | None = None) -> PreTrainedModel:
     AttentionInterface.register("blocks", lambda *args, decoder, **kwargs: decoder.attend(*args, **kwargs))
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="blocks")
+    return AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype or fastest_dtype("cpu"), attn_implementation="blocks"
+    )
 
 
 class Decoder:

@@ -1,6 +1,7 @@
 """The grid of generations, most important first, and its store: one file a batch, so a run resumes."""
 
 import json
+import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -19,6 +20,7 @@ SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360
 LARGEST = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 HOT, USUAL, COLD = Setting(1.0), Setting(0.7, 0.9), Setting(0.4)
 BATCH_ROWS = 200
+SHORT_PROMPT = 90  # tokens; longer prompts cost the most, and seldom ask for a long reply
 MAIN_ARMS = {"unmarked": 1, "layered": 2, "gumbel": 2, "paper": 1, "synthid": 1, "green": 1}
 PUBLISHED_ARMS = {"unmarked": 1, "paper, α 0.45": 1, "paper, α 0.5": 1, "green, γ 0.5": 1}
 
@@ -33,6 +35,7 @@ class Study:
     one_key: bool = False
     may_end: bool = True
     is_german: bool = False
+    longest_prompt: float = math.inf
 
 
 STUDIES = [
@@ -47,10 +50,12 @@ STUDIES = [
     Study("large-rivals", USUAL, {"layered": 2, "gumbel": 2}, model=LARGE),
     Study("large-cold", COLD, {"layered": 1}, 2, LARGE),
     Study("german", USUAL, {"layered": 2, "gumbel": 2}, model=LARGE, is_german=True),
-    Study("essays", USUAL, {"layered": 2}, model=LARGE),
-    Study("essays-hot", HOT, {"layered": 1}, 2, LARGE),
-    Study("essays-largest", USUAL, {"layered": 1}, 4, LARGEST),
-    Study("dual-key", USUAL, {"gumbel": 1, "dual-key": 1}, model=LARGE),
+    Study("essays", USUAL, {"layered": 2}, model=LARGE, longest_prompt=SHORT_PROMPT),
+    Study("essays-hot", HOT, {"layered": 1}, 2, LARGE, longest_prompt=SHORT_PROMPT),
+    Study("essays-largest", USUAL, {"layered": 1}, 4, LARGEST, longest_prompt=SHORT_PROMPT),
+    Study("essays-german", USUAL, {"layered": 2}, model=LARGE, is_german=True),
+    Study("tuning", USUAL, {"layered": 4}, 5, longest_prompt=SHORT_PROMPT),
+    Study("dual-key", USUAL, {"gumbel": 1, "dual-key": 1}, model=LARGE, longest_prompt=SHORT_PROMPT),
     Study("baselines", USUAL, dict.fromkeys(["layered", "kuditipudi", "hu"], 1), 2, may_end=False),
 ]
 FLOOR_SETTINGS = [
@@ -100,6 +105,7 @@ def stored(path: Path, compute: Callable[[], Any]) -> Any:
 def run_study(study: Study, prompts: list[str], folder: Path, max_tokens: int) -> list[Reply]:
     prompts = GERMAN_PROMPTS if study.is_german else prompts
     ids = {number: chat_ids(study.model, prompts[number]) for number in range(0, len(prompts), study.every)}
+    ids = {number: tokens for number, tokens in ids.items() if len(tokens) <= study.longest_prompt}
     by_length = sorted(ids, key=lambda number: len(ids[number]))  # little padding within a batch
     size = BATCH_ROWS // sum(study.samples.values())
 

@@ -51,7 +51,7 @@ def _on_gpu(location: str, config: Any, name: str) -> Any | None:
 
 def _network(location: str, config: Any, device: str) -> Any:
     network, report = _loader(config).from_pretrained(
-        location, dtype=_dtype(device), trust_remote_code=False, output_loading_info=True
+        location, dtype=fastest_dtype(device), trust_remote_code=False, output_loading_info=True
     )
     if missing := report["missing_keys"]:  # Transformers would run them with random values
         raise DipmarkError(f"Transformers finds no weights in it for {min(missing)}")
@@ -68,7 +68,7 @@ def _loader(config: Any) -> Any:
     raise DipmarkError(f"Transformers cannot run its type, {config.model_type}, as a language model")
 
 
-def _dtype(device: str) -> torch.dtype | str:
+def fastest_dtype(device: str) -> torch.dtype | str:
     if device == "cuda":
         return "auto"
     capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
