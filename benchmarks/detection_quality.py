@@ -43,14 +43,14 @@ def main(
     trials: int = 400, texts: int = 400, fresh_keys: int = 100, model_texts: int = 50, model_keys: int = 1000
 ) -> None:
     tokenizers = {name: load_tokenizer(name) for name in TOKENIZERS}
-    print(f"A passage in {HUMAN_TOKENS:,} human tokens: share found, median overlap")
+    print(f"A passage in {HUMAN_TOKENS:,} human tokens: share found")
     for scheme in ("layered", "paper"):
         key = DetectorKey(scheme, Watermark(bytes(16), scheme), tokenizers[TOKENIZERS[0]])
         for free in (1.0, 0.6, 0.3):
             cells = (
                 passage_trials(key, corpus("English"), free, trials, log10_p) for log10_p in (-10, -11, -12)
             )
-            row = "".join(f"   1e-{n}: {found:.3f} {iou:.2f}" for n, (found, iou) in enumerate(cells, 10))
+            row = "".join(f"   1e-{n}: {found:.3f}" for n, found in enumerate(cells, 10))
             print(f"{scheme:8} {free:.0%} of steps marked{row}", flush=True)
     print(f"\nRealised over declared alarms at 1e-2, 1e-3 and 1e-4, over {fresh_keys} pairs of keys")
     for model, tokenizer in tokenizers.items():

@@ -17,26 +17,23 @@ TOKENIZERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "F
 HUMAN_TOKENS = 5000
 
 
-def passage_trials(
-    key: DetectorKey, human: str, free: float, trials: int, log10_p: float = -10
-) -> tuple[float, float]:
-    """The share of passages found in human text, and their median overlap (intersection over union).
+def passage_trials(key: DetectorKey, human: str, free: float, trials: int, log10_p: float = -10) -> float:
+    """The share of human texts with a marked passage that are found.
 
-    Each passage ends at the first token with which it alone reaches `log10_p`: the hardest case.
+    Each passage ends at the first token with which its count reaches `log10_p`. Its mark is spread evenly
+    over all kinds of token, which is the worst case for the weights.
     """
     rng = np.random.default_rng(0)
     detector = Detector((key,))
     ids = key.tokenizer.encode(human[:1_000_000], add_special_tokens=False).ids
     marked = marked_ids(key.watermark, word_tokens(key.tokenizer), (trials, math.ceil(160 / free**2)), free)
-    overlaps = []
+    found = 0
     for reply in marked:
         passage = reply[: _tokens_to_reach(key.watermark, reply, log10_p)].tolist()
         first, at = rng.integers(len(ids) - HUMAN_TOKENS), rng.integers(HUMAN_TOKENS)
         text = ids[first : first + at] + passage + ids[first + at : first + HUMAN_TOKENS]
-        found = {token for each in detector.detect(text).passages for token in range(each.start, each.end)}
-        true = set(range(at, at + len(passage)))
-        overlaps.append(len(found & true) / len(found | true))
-    return float(np.mean(np.array(overlaps) > 0)), float(np.median(overlaps))
+        found += detector.detect(text).verdict == "watermarked"
+    return found / trials
 
 
 def _tokens_to_reach(watermark: Watermark, reply: np.ndarray, log10_p: float) -> int:

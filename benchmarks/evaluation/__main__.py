@@ -1,6 +1,7 @@
 """Generate what is missing, then write report.md and two plots. A stopped run resumes where it was."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -9,15 +10,18 @@ import typer
 
 def evaluate(
     prompts: Annotated[Path, typer.Argument(exists=True, help='JSON lines such as {"prompt": "..."}.')],
+    human: Annotated[Path, typer.Argument(exists=True, help='Human prose, as JSON lines with "text".')],
     folder: Annotated[Path, typer.Option(help="Where generations and the report go.")] = Path(
         "results/evaluation"
     ),
     max_tokens: Annotated[int, typer.Option(min=8, help="The longest reply.")] = 260,
     task_examples: Annotated[int, typer.Option(min=1, help="For BLEU, and for ROUGE.")] = 200,
+    essays: Annotated[int, typer.Option(min=1, help="Of each kind, at most.")] = 200,
 ) -> None:
     """Compare DiPmark with its peers on the SmolLM2 chat models."""
     from benchmarks.evaluation import plots, published
     from benchmarks.evaluation.capacity_check import capacity_check
+    from benchmarks.evaluation.essay_tables import EssayResults
     from benchmarks.evaluation.model_tables import ModelResults
     from benchmarks.evaluation.rewrites import run_rewrites
     from benchmarks.evaluation.studies import STUDIES, run_study, stored
@@ -32,10 +36,14 @@ def evaluate(
     studies = {study.name: run_study(study, texts, folder, max_tokens) for study in STUDIES}
     results = Results(studies, run_rewrites(studies["usual"], folder))
     with_model = ModelResults(results, texts, folder)
+    prose = [json.loads(line)["text"] for line in human.read_bytes().splitlines()]
+    in_essays = EssayResults(studies.__getitem__, prose, folder)
     tables = {
+        "Essays": in_essays.essays(essays),
+        "Weights that need no model": in_essays.weights(),
+        "vLLM's two Gumbel watermarks": in_essays.rivals(),
         "Tokens to detect with a model's help": with_model.tokens_to_detect(),
         "Whole replies that are found": with_model.whole_replies(),
-        "Passages in human text": with_model.passages(),
         "Two further baselines": with_model.baselines(),
         "The sampling floor": with_model.floor(),
         "Ratios, by count": results.ratios(),

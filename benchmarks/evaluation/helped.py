@@ -12,10 +12,11 @@ from benchmarks.evaluation.estimators import chained_median
 from benchmarks.evaluation.generate import Reply
 from benchmarks.evaluation.studies import SMALL
 from dipmark_vllm.detect import Detection, Detector
-from dipmark_vllm.detect.comparisons import COUNT_SHARE, DetectorKey
-from dipmark_vllm.detect.evidence import Evidence, count_evidence
-from dipmark_vllm.detect.model_score import ModelScore, weighted_candidates
-from dipmark_vllm.detect.windows import LONG_TEXT, WHOLE_TEXT_SHARE
+from dipmark_vllm.detect.comparisons import DetectorKey
+from dipmark_vllm.detect.evidence import Evidence
+from dipmark_vllm.detect.model_weights import weighted_candidates
+from dipmark_vllm.detect.scoring import COUNT_SHARE, COUNT_WINDOWS_SHARE, STYLE_SHARE, WINDOWS_SHARE
+from dipmark_vllm.detect.windows import LONG_TEXT
 from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 from dipmark_vllm.models import LanguageModel, Predictions
 from dipmark_vllm.scheme import scored_positions
@@ -37,31 +38,43 @@ def read(
     return list(zip(texts, model.read(texts, [None] * len(texts)), strict=True))
 
 
-def layered_terms(key: int, ids: np.ndarray, predictions: Predictions) -> Floats:
-    """[4, tokens]: the model's score and its variance, the green count, and whether the token is scored."""
-    count = count_evidence(ARMS["layered"].watermark(key), [ids])
-    positions = count.statistic.positions
-    walk = Evidence(ModelScore(positions, predictions), count.watermark, search=False).walk(0)
-    terms = np.zeros((4, len(ids)))
-    terms[:, positions.places] = (
-        np.diff(walk.sums),
-        np.diff(walk.variances),
-        count.scores,
-        np.ones(len(count.scores)),
-    )
-    return terms
+def detector(key: int, model: LanguageModel | None) -> Detector:
+    return Detector((DetectorKey("key", ARMS["layered"].watermark(key), load_tokenizer(SMALL), model=model),))
 
 
-def layered_log_p(score: Floats, variance: Floats, green: Floats, scored: Floats) -> Floats:
+def layered_terms(key: int, ids: Sequence[int], model: LanguageModel | None) -> Floats:
+    """[6, tokens]: the excess and the variance of the weighted score, of the styled one and of the count."""
+    comparison = next(detector(key, model).batch([ids]).comparisons())
+    scoring = comparison.scoring
+    scored = np.arange(len(scoring.positions.places))
+    terms = np.zeros((3, 2, len(ids)))
+    for row, statistic in zip(terms, (scoring.weighted, scoring.styled, scoring.count), strict=True):
+        if statistic is not None:
+            evidence = Evidence(statistic, comparison.key.watermark)
+            row[:, scoring.positions.places] = evidence.excess(scored, scored + 1)
+    return terms.reshape(6, -1)
+
+
+def normal_log_p(excess: Floats, variance: Floats) -> Floats:
+    return special.log_ndtr(-excess / np.sqrt(np.maximum(variance, 1e-9)))
+
+
+def layered_log_p(*sums: Floats) -> Floats:
     """With the detector's shares. The normal tail stands in for its exact one, as millions are needed."""
-    by_model = special.log_ndtr(-score / np.sqrt(variance.clip(min=1e-9))) - np.log(1 - COUNT_SHARE)
-    by_count = ARMS["layered"].log_p(green, scored) - np.log(COUNT_SHARE)
-    return np.minimum(by_model, by_count) - np.log(WHOLE_TEXT_SHARE) * (scored >= LONG_TEXT)
+    weighted, styled, count = sums[:2], sums[2:4], sums[4:]
+    is_long = count[1] >= LONG_TEXT * ARMS["layered"].chance / 2  # the count's variance gives the length
+    has_model = np.any(styled[1] > 0)
+    share_left = 1 - COUNT_SHARE - (STYLE_SHARE + COUNT_WINDOWS_SHARE) * has_model - WINDOWS_SHARE * is_long
+    tried = (
+        (weighted, share_left),
+        (styled, STYLE_SHARE),
+        (count, COUNT_SHARE),
+    )
+    return np.min([normal_log_p(*pair) - np.log(share) for pair, share in tried], axis=0)
 
 
-def layered_tokens(model: LanguageModel, replies: Sequence[Reply], edit: Edit | None = None) -> Floats:
-    texts = read(model, replies, edit)
-    terms = [layered_terms(reply.key, *text) for reply, text in zip(replies, texts, strict=True)]
+def layered_tokens(model: LanguageModel | None, replies: Sequence[Reply], edit: Edit | None = None) -> Floats:
+    terms = [layered_terms(reply.key, edit(reply) if edit else reply.ids, model) for reply in replies]
     return chained_median(replies, terms, layered_log_p)
 
 
@@ -107,9 +120,4 @@ def gumbel_tokens(model: LanguageModel, replies: Sequence[Reply], edit: Edit | N
 def detections(model: LanguageModel | None, replies: Sequence[Reply]) -> list[Detection]:
     """What `dipmark detect` says of each whole reply's text."""
     tokenizer = load_tokenizer(SMALL)
-    return [
-        Detector((DetectorKey("key", ARMS[reply.arm].watermark(reply.key), tokenizer, model=model),)).detect(
-            tokenizer.decode(reply.ids)
-        )
-        for reply in replies
-    ]
+    return [detector(reply.key, model).detect(tokenizer.decode(reply.ids)) for reply in replies]

@@ -1,24 +1,19 @@
 """The report's tables on a language model's help, two further baselines, and the sampling floor."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.evaluation import baselines, helped
-from benchmarks.evaluation.arms import ARMS, Floats
+from benchmarks.evaluation.arms import Floats
 from benchmarks.evaluation.edits import delete_words, replace_tokens
 from benchmarks.evaluation.estimators import Scored, show, show_share
 from benchmarks.evaluation.generate import Reply
 from benchmarks.evaluation.stored_model import stored_model
 from benchmarks.evaluation.studies import FLOOR_SETTINGS, LARGE, SMALL, USUAL, chat_ids, stored
 from benchmarks.evaluation.tables import Results, Rows
-from benchmarks.texts import corpus
-from dipmark_vllm.detect import Detector
-from dipmark_vllm.detect.comparisons import DetectorKey
-from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 
 EDITS = {
     "clean": None,
@@ -33,9 +28,6 @@ WHOLE = SERVED | {
 }
 LONG_REPLY = 200
 
-HUMAN_TOKENS = 5000
-PASSAGE_LENGTHS = (45, 64, 90, 128, 180, 256, 360, 512)
-PASSAGE_TRIALS = 60
 BASELINE_TOKENS = 100
 BASELINE_THRESHOLD = 0.01  # a permutation test cannot afford 1e-4
 REFERENCE_TEXTS = 2000
@@ -94,10 +86,10 @@ class ModelResults:
         yield [
             "",
             "replies",
-            "by count",
+            "with no model",
             "with the model",
             f"over {LONG_REPLY} tokens",
-            "by count",
+            "with no model",
             "with the model",
         ]
         for study, (title, model) in WHOLE.items():
@@ -123,43 +115,6 @@ class ModelResults:
             length = "not reached" if np.isnan(needed) else f"{needed:.0f}"
             yield [str(setting), length, show_share(replies, self._found(replies, SMALL))]
 
-    def passages(self) -> Rows:
-        """Replies under one key, end to end, in place of part of a human text."""
-        tokenizer = load_tokenizer(SMALL)
-        human = tokenizer.encode(corpus("English")[:400_000], add_special_tokens=False).ids
-        replies = self._replies("one-key", "layered")
-        key = DetectorKey("key", ARMS["layered"].watermark(0), tokenizer)
-        rng = np.random.default_rng(0)
-        trials = []
-        for trial in range(PASSAGE_TRIALS):
-            # A second reply to one prompt would repeat the first one's texture keys.
-            by_prompt = {replies[number].prompt: replies[number] for number in rng.permutation(len(replies))}
-            marked = [token for reply in by_prompt.values() for token in reply.ids]
-            first = trial % 10 * HUMAN_TOKENS
-            trials.append(
-                (
-                    human[first : first + HUMAN_TOKENS],
-                    int(rng.integers(1, 4) * 960 + rng.integers(100, 400)),
-                    marked,
-                )
-            )
-
-        yield ["tokens in the passage", *map(str, PASSAGE_LENGTHS), "half are found at"]
-        for title, model in (("by count", None), ("with the model", self._model(SMALL))):
-            detector = Detector((replace(key, model=model),))
-            shares = []
-            for length in PASSAGE_LENGTHS:
-                results = detector.detect_batch(
-                    [host[:at] + marked[:length] + host[at + length :] for host, at, marked in trials]
-                )
-                overlaps = [
-                    any(found.start < at + length and at < found.end for found in result.passages)
-                    for result, (_, at, _) in zip(results, trials, strict=True)
-                ]
-                shares.append(np.mean(overlaps))
-            half = np.exp(np.interp(0.5, np.maximum.accumulate(shares), np.log(PASSAGE_LENGTHS)))
-            yield [title, *(f"{share:.0%}" for share in shares), f"{half:.0f}"]
-
     def baselines(self) -> Rows:
         human = [reply.ids for reply in self._replies("published", "unmarked")]
 
@@ -172,19 +127,15 @@ class ModelResults:
             return lambda reply, ids: baselines.permutation_p(cost(reply.key, ids), reference)
 
         def ours(reply: Reply, ids: list[int], model: str | None) -> float:
-            key = DetectorKey(
-                "key", ARMS["layered"].watermark(reply.key), tokenizer, model=model and self._model(model)
-            )
-            return Detector((key,)).detect(ids).p_value
+            return helped.detector(reply.key, model and self._model(model)).detect(ids).p_value
 
         def hu(reply: Reply, ids: list[int]) -> float:
             return baselines.likelihood_p(
                 reply.key, ids, chat_ids(SMALL, self._prompts[reply.prompt]), SMALL, USUAL
             )
 
-        tokenizer = load_tokenizer(SMALL)
         detectors = {
-            "layered, by count": ("layered", partial(ours, model=None)),
+            "layered, with no model": ("layered", partial(ours, model=None)),
             "layered, with the model": ("layered", partial(ours, model=SMALL)),
             "Kuditipudi et al., EXP": ("kuditipudi", permutation_test(baselines.plain_cost)),
             "Kuditipudi et al., EXP-edit": ("kuditipudi", permutation_test(baselines.alignment_cost)),

@@ -53,7 +53,7 @@ def demo(
             result = with_model.detect(text)
             print(
                 f"\n\n=> {result.verdict}: p = {result.p_value:.2g} over {result.scored_tokens} tokens with "
-                f"the model's help, and {by_count.detect(text).p_value:.2g} by count"
+                f"the model's help, and {by_count.detect(text).p_value:.2g} without it"
             )
             if name == "marked" and result.verdict != "watermarked":
                 raise DipmarkError(f"The marked reply was not detected. See {log}.")

@@ -1,9 +1,8 @@
-"""Everything that a batch of texts is compared with: each key, under each reading, by each statistic.
+"""Everything that a batch of texts is compared with: each key, under each reading.
 
 All of it is settled before any secret is used, so the false-alarm rate is simply shared out among them.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,19 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from dipmark_vllm.detect.count import Count
-from dipmark_vllm.detect.evidence import Evidence
-from dipmark_vllm.detect.model_score import ModelScore, predictions_for
+from dipmark_vllm.detect.model_weights import predictions_for
 from dipmark_vllm.detect.positions import Positions
 from dipmark_vllm.detect.readings import READINGS, Subject, read
-from dipmark_vllm.detect.statistic import Floats, Statistic
+from dipmark_vllm.detect.scoring import Scoring
+from dipmark_vllm.detect.statistic import Floats
 from dipmark_vllm.detect.texts import Text
 from dipmark_vllm.detect.tokens import Tokens
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.models import LanguageModel
+from dipmark_vllm.models import LanguageModel, Predictions
 from dipmark_vllm.scheme import Watermark
-
-COUNT_SHARE = 0.1  # of a key's false-alarm rate, beside a model: a poor model must not hide a strong mark
 
 
 @dataclass(frozen=True)
@@ -35,23 +31,13 @@ class DetectorKey:
     retired: bool = False
     model: LanguageModel | None = field(default=None, repr=False)
 
-    @property
-    def count_share(self) -> float:
-        return 1.0 if self.model is None else COUNT_SHARE
-
 
 @dataclass(frozen=True)
 class Comparison:
     key: DetectorKey
-    tokens: Tokens
-    statistic: Statistic
+    scoring: Scoring
     numbers: NDArray[np.intp]  # which of the batch's texts have this reading
     log_costs: Floats  # for each of them, ln of the factor by which its p-value is corrected
-
-    def evidence(self, watermark: Watermark, search: bool) -> tuple[Evidence, Floats]:
-        """The evidence under `watermark`, and each text's corrected ln p."""
-        evidence = Evidence(self.statistic, watermark, search)
-        return evidence, evidence.log_p + self.log_costs
 
 
 class Batch:
@@ -97,25 +83,23 @@ class Batch:
         for comparison in self.comparisons():
             key, numbers = comparison.key, comparison.numbers
             for lowest, watermarks in zip(log_p, key_sets, strict=True):
-                _, found = comparison.evidence(watermarks.get(key.id, key.watermark), search)
-                lowest[numbers] = np.minimum(lowest[numbers], found)
+                scores = comparison.scoring.scores(watermarks.get(key.id, key.watermark), search)
+                lowest[numbers] = np.minimum(lowest[numbers], scores.log_p + comparison.log_costs)
         return np.exp(np.delete(log_p, list(self.errors), axis=1))
 
     def _of_tokens(
         self, tokens: Tokens, numbers: NDArray[np.intp], keys: list[DetectorKey]
     ) -> Iterator[Comparison]:
         log_costs = np.log([len(self._keys) * len(subject.readings) for subject in tokens.subjects])
-        predictions = {}
+        predictions: dict[LanguageModel | None, Predictions] = {}
         for model in {key.model for key in keys if key.model is not None}:
             predictions[model], failures = predictions_for(model, tokens)
             self.errors.update({int(numbers[row]): error for row, error in failures.items()})
 
         for window in dict.fromkeys(key.watermark.window for key in keys):
             positions = Positions(tokens.ids, window, tokens.subject_starts, tokens.part_starts)
-            count = Count(positions)
-            by_model = {model: ModelScore(positions, predicted) for model, predicted in predictions.items()}
-            for key in (key for key in keys if key.watermark.window == window):
-                yield Comparison(key, tokens, count, numbers, log_costs - math.log(key.count_share))
-                if key.model is not None:
-                    model_costs = log_costs - math.log(1 - key.count_share)
-                    yield Comparison(key, tokens, by_model[key.model], numbers, model_costs)
+            with_window = [key for key in keys if key.watermark.window == window]
+            models = {key.model for key in with_window}
+            scorings = {model: Scoring(tokens, positions, predictions.get(model)) for model in models}
+            for key in with_window:
+                yield Comparison(key, scorings[key.model], numbers, log_costs)

@@ -1,4 +1,4 @@
-"""One statistic under one key: scores, and a p-value for each text."""
+"""One statistic under one key: a score and a p-value for each text."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,97 +6,67 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dipmark_vllm.detect.count import Count
-from dipmark_vllm.detect.passages import Span, Walk
 from dipmark_vllm.detect.positions import Positions
-from dipmark_vllm.detect.statistic import Floats, Integers, Statistic
-from dipmark_vllm.detect.windows import GRID, LONG_TEXT, WHOLE_TEXT_SHARE, Windows, best_windows
+from dipmark_vllm.detect.statistic import Candidates, Count, Floats, Greens, Integers, Statistic
+from dipmark_vllm.detect.windows import GRID, LONG_TEXT, best_windows
 from dipmark_vllm.scheme import Watermark
-
-_LONGEST_WALK = 1 << 21  # points; a longer text's passages are located in coarser steps
 
 
 class Evidence:
-    """Its arrays have one entry a text. `log_p` is corrected for the windows searched, and may pass 0."""
+    """Its arrays have one entry a text. `log_p` is corrected for the windows searched, and may pass 0.
 
-    def __init__(self, statistic: Statistic, watermark: Watermark, search: bool = True) -> None:
+    `window_share` of a long text's false-alarm rate goes to its windows, and the rest to the whole text.
+    """
+
+    def __init__(
+        self, statistic: Statistic, watermark: Watermark, green: Greens | None = None, window_share: float = 0
+    ) -> None:
         self.statistic = statistic
         self.watermark = watermark
-        self.scores = statistic.scores(watermark)
-        chance = watermark.green_chance
-        self._mean = watermark.trials_per_token * chance  # of one token's green count, and its variance
-        self._variance = self._mean * (1 - chance)
+        green = statistic.candidates.green(watermark) if green is None else green
+        self._running = statistic.running_score(green)
 
         positions = statistic.positions
         starts, ends = positions.bounds[:-1], positions.bounds[1:]
-        running = _running_sum(self.scores)
-        self.totals = (running[ends] - running[starts]).astype(np.int64)
-        sums, variances = self._centred(self.totals, starts, positions.counts)
-        self.z_scores = sums / np.sqrt(variances.clip(min=1e-9))
+        self.totals = self._totals(starts, ends)
+        excess, variances = self.excess(starts, ends)
+        self.z_scores = excess / np.sqrt(variances.clip(min=1e-9))
         self.log_p = statistic.log_tail(watermark, self.totals, starts, ends)
-        self._best_spans = np.column_stack([np.zeros_like(starts), positions.counts])
-        if search:
+        if window_share:
             for rows in _long_texts_by_length(positions.counts):
-                self._search(rows, running)
+                self._search(rows, window_share)
 
-    def best_span(self, row: int) -> Span:
-        """The scored tokens that gave a text its p-value."""
-        return Span(*self._best_spans[row].tolist())
+    def excess(self, starts: Integers, ends: Integers) -> tuple[Floats, Floats]:
+        """The scores of spans of scored tokens less their means, and their variances, under no mark."""
+        chance = self.watermark.green_chance
+        mean = self.watermark.trials_per_token * chance  # of one token's green count
+        weights, squares = self.statistic.weights(starts, ends)
+        return self._totals(starts, ends) - mean * weights, np.multiply(mean * (1 - chance), squares)
 
-    def walk(self, row: int) -> Walk:
-        first, end = self.statistic.positions.bounds[row : row + 2].tolist()
-        stride = 1 + (end - first) // _LONGEST_WALK
-        lengths = np.arange(0, end - first + 1, stride)
-        totals = _running_sum(self.scores[first:end])[::stride]
-        return Walk(*self._centred(totals, np.array(first), lengths), stride)
+    def _totals(self, starts: Integers, ends: Integers) -> Integers:
+        return np.subtract(self._running[ends], self._running[starts], dtype=np.int64)
 
-    def green_shares(self, row: int) -> Floats:
-        """Each token's share of green outcomes, or under weights, the share that would score the same."""
-        first, end = self.statistic.positions.bounds[row : row + 2].tolist()
-        places = np.arange(first, end)
-        excess, _ = self._centred(self.scores[first:end], places, np.ones_like(places))
-        shares = (excess / self.statistic.unit + self._mean) / self.watermark.trials_per_token
-        return shares.clip(0, 1)
+    def _search(self, rows: NDArray[np.intp], share: float) -> None:
+        positions = self.statistic.positions
+        firsts, counts = positions.bounds[rows], positions.counts[rows]
+        points = np.arange(0, counts.max() + 1, GRID).clip(max=counts[:, None])
+        windows = best_windows(*self.excess(firsts[:, None], firsts[:, None] + points), counts)
+        self.log_p[rows] -= math.log1p(-share)
 
-    def _centred(self, totals: Integers, starts: Integers, lengths: Integers) -> tuple[Floats, Floats]:
-        """The spans' totals less their means, and their variances, under no mark."""
-        weights, squares = self.statistic.weights(starts, lengths)
-        return totals - np.multiply(self._mean, weights), np.multiply(self._variance, squares)
-
-    def _search(self, rows: NDArray[np.intp], running: Integers) -> None:
-        firsts = self.statistic.positions.bounds[rows]
-        windows = self._best_windows(firsts, self.statistic.positions.counts[rows], running)
-        starts, ends = firsts + windows.starts, firsts + windows.ends
-        log_p = self.statistic.log_tail(self.watermark, running[ends] - running[starts], starts, ends)
-        log_p += np.log(windows.tried / (1 - WHOLE_TEXT_SHARE))
-
-        self.log_p[rows] -= math.log(WHOLE_TEXT_SHARE)
-        is_better = log_p < self.log_p[rows]
-        self.log_p[rows[is_better]] = log_p[is_better]
-        self._best_spans[rows[is_better]] = np.column_stack([windows.starts, windows.ends])[is_better]
-
-    def _best_windows(self, firsts: Integers, counts: NDArray[np.intp], running: Integers) -> Windows:
-        points = np.arange(0, counts.max() + 1, GRID)[None, :]
-        # A shorter text's row runs on into its neighbour, and `best_windows` never looks that far.
-        totals = running.take(firsts[:, None] + points, mode="clip") - running[firsts, None]
-        return best_windows(*self._centred(totals, firsts[:, None], points), counts)
+        # A window that chance would often beat cannot win. Leaving one out never lowers a p-value.
+        stands_out = windows.z_scores > np.sqrt(2 * np.log(windows.tried))
+        if stands_out.any():
+            rows = rows[stands_out]
+            starts, ends = (firsts + windows.starts)[stands_out], (firsts + windows.ends)[stands_out]
+            log_p = self.statistic.log_tail(self.watermark, self._totals(starts, ends), starts, ends)
+            self.log_p[rows] = np.minimum(self.log_p[rows], log_p + np.log(windows.tried[stands_out] / share))
 
 
-def count_evidence(
-    watermark: Watermark, texts: Sequence[NDArray[np.integer]], search: bool = False
-) -> Evidence:
+def count_evidence(watermark: Watermark, texts: Sequence[NDArray[np.integer]]) -> Evidence:
     """The green count of texts that are already token ids."""
     ids = np.concatenate([np.empty(0, np.uint32), *texts], dtype=np.uint32, casting="unsafe")
     starts = np.cumsum([0, *map(len, texts)])
-    return Evidence(Count(Positions(ids, watermark.window, starts)), watermark, search)
-
-
-def _running_sum(scores: Integers) -> Integers:
-    """From 0, so it has one entry more. A count's fits half the memory."""
-    fits_32_bits = scores.dtype == np.uint8 and len(scores) < 2**26
-    running: Integers = np.zeros(len(scores) + 1, np.int32 if fits_32_bits else np.int64)
-    running[1:] = scores
-    return np.cumsum(running, out=running)
+    return Evidence(Count(Candidates(Positions(ids, watermark.window, starts))), watermark)
 
 
 def _long_texts_by_length(counts: NDArray[np.intp]) -> Iterator[NDArray[np.intp]]:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from dipmark_vllm.detect.count import Count
 from dipmark_vllm.detect.evidence import Evidence
 from dipmark_vllm.detect.result import PaperScore
 
@@ -21,14 +20,14 @@ def log_kl_bound(green_share: np.ndarray, scored: np.ndarray, chance: float) -> 
 
 
 def paper_scores(evidence: Evidence) -> list[PaperScore]:
-    """One for each text. `best_gamma_log10_p` is corrected for the separators only."""
-    count = Count(evidence.statistic.positions)
+    """One for each text of a count. `best_gamma_log10_p` is corrected for the separators only."""
+    count = evidence.statistic
     watermark = evidence.watermark
     scored = count.positions.counts
 
     def under(gamma: float) -> tuple[np.ndarray, np.ndarray]:
         """Each text's Φ and its ln p, with `gamma` as the separator."""
-        found = Evidence(count, replace(watermark, gamma=gamma), search=False)
+        found = Evidence(count, replace(watermark, gamma=gamma))
         return (found.totals - scored * (1 - gamma)) / scored.clip(min=1), found.log_p
 
     phi, _ = under(watermark.gamma)

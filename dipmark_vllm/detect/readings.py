@@ -27,6 +27,7 @@ class Subject(NamedTuple):
 
     members: list[Document]
     readings: dict[ReadingName, list[str | Ids]]  # the distinct ones, each with a part for every member
+    is_pool: bool
 
     def warnings(self) -> list[str]:
         warnings = [warning for member in self.members for warning in member.warnings]
@@ -67,7 +68,7 @@ def read(text: Text, vocabulary: int) -> Subject:
         readings["formatted"] = [
             _formatted(member, part) for member, part in zip(members, repaired, strict=True)
         ]
-    return Subject(members, readings)
+    return Subject(members, readings, isinstance(text, Pool))
 
 
 def steps_of(reading: ReadingName, member: Document) -> tuple[Step, ...]:

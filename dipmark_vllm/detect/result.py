@@ -94,6 +94,9 @@ class Detection:
             return {"error": self.error}
         fields = _set_fields(self)
         fields["passages"] = [_set_fields(passage) for passage in self.passages]
+        for passage in fields["passages"]:
+            if "strongest" in passage:
+                passage["strongest"] = list(passage["strongest"])
         if self.other_keys:
             fields["other_keys"] = [_set_fields(key) for key in self.other_keys]
         if self.excluded:

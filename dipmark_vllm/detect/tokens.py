@@ -3,6 +3,7 @@
 import re
 from array import array
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -12,7 +13,9 @@ from tokenizers import Tokenizer
 
 from dipmark_vllm.detect.readings import ReadingName, Subject, steps_of
 from dipmark_vllm.detect.rewriting import original_offsets
+from dipmark_vllm.detect.sentences import sentence_edges
 from dipmark_vllm.detect.texts import BATCH_LENGTH, MEMBER_GAP, Ids, batched
+from dipmark_vllm.detect.token_kinds import Kinds, kinds_of
 
 # A tokenizer takes one core and some 200 bytes a character for one string, so long ones go in pieces.
 _PIECE = 1 << 15
@@ -33,10 +36,18 @@ class Tokens:
         self.part_starts = self._piece_starts[self._first_pieces]
         self.subject_starts = self.part_starts[self._first_parts]
 
-    def length_of(self, row: int) -> int:
-        """The end of a subject as it was given, in the unit of its offsets."""
-        members = self.subjects[row].members
-        return sum(map(len, members)) + len(MEMBER_GAP) * (len(members) - 1)
+    @cached_property
+    def kinds(self) -> Kinds:
+        return kinds_of(self.tokenizer, self.ids)
+
+    def member_starts(self, row: int) -> NDArray[np.intp]:
+        """Where in `ids` each member of a subject starts, and then its end."""
+        return self.part_starts[self._first_parts[row] : self._first_parts[row + 1] + 1]
+
+    def sentence_edges(self, row: int) -> NDArray[np.integer]:
+        """Where in `ids` each sentence of a subject starts, and then its end."""
+        starts = self.member_starts(row)
+        return starts[0] + sentence_edges(self.kinds[starts[0] : starts[-1]], starts - starts[0])
 
     def offsets(self, row: int, places: NDArray[np.integer]) -> list[int]:
         """Where the tokens at ascending `places` of `ids` start, in subject `row` as it was given."""

@@ -1,141 +1,136 @@
-"""From each text's best comparison to its result."""
+"""From each text's comparisons to its result."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dipmark_vllm.detect import detail as details
 from dipmark_vllm.detect.certificate import certified_edits
 from dipmark_vllm.detect.comparisons import Batch, Comparison
-from dipmark_vllm.detect.evidence import Evidence
 from dipmark_vllm.detect.paper import paper_scores
-from dipmark_vllm.detect.readings import READINGS, ReadingName
-from dipmark_vllm.detect.result import Detail, Detection, Verdict
-from dipmark_vllm.detect.windows import WHOLE_TEXT_SHARE
+from dipmark_vllm.detect.passages import passages
+from dipmark_vllm.detect.readings import READINGS
+from dipmark_vllm.detect.result import Detail, Detection, Method, OtherKey, Verdict
+from dipmark_vllm.detect.scoring import COUNT_SHARE, Scores
 
 SHORT_TEXT = 50  # scored tokens below which an undetected text is `too_short`
 
 _LN10 = math.log(10)
 
 
-class _Counts(NamedTuple):
-    """For each text of the batch."""
+class _Finding(NamedTuple):
+    """What one comparison found in one text."""
 
-    scored: NDArray[np.int64]
-    green: NDArray[np.int64]
+    log_p: float
+    comparison: Comparison
+    scores: Scores
+    row: int
 
 
 class Verdicts:
-    """Runs a batch's comparisons, and keeps only the evidence that is some text's best so far."""
+    """Runs a batch's comparisons. It keeps each text's best finding, and the best of each key that passes."""
 
     def __init__(self, batch: Batch, key_count: int, threshold: float, search: bool) -> None:
         self._batch = batch
         self._key_count = key_count
         self._threshold = threshold
-        self._log_p = np.full(batch.size, np.inf)
-        self._leaders = np.full(batch.size, -1)
-        self._leading: dict[int, tuple[Comparison, Evidence]] = {}
-        self._counts: dict[tuple[str, ReadingName], _Counts] = {}  # by key id and reading
-        for serial, comparison in enumerate(batch.comparisons()):
-            self._enter(serial, comparison, search)
+        self._lowest_log_p = np.full(batch.size, np.inf)
+        self._best: dict[int, _Finding] = {}
+        self._passing: dict[int, dict[str, _Finding]] = defaultdict(dict)
+        self._certified: dict[tuple[int, str], int] = {}  # by the text's number and the key's id
+        self._paper_scores = cache(paper_scores)
+        for comparison in batch.comparisons():
+            self._enter(comparison, comparison.scoring.scores(comparison.key.watermark, search))
 
     def results(self, detail: Detail | None) -> list[Detection]:
-        results: dict[int, Detection] = {}
-        for serial, (comparison, evidence) in self._leading.items():
-            rows = np.flatnonzero(self._leaders[comparison.numbers] == serial)
-            results.update(self._results(comparison, evidence, rows, detail))
-        results.update({number: Detection.failure(error) for number, error in self._batch.errors.items()})
-        return [results[number] for number in range(self._batch.size)]
+        errors = self._batch.errors
+        return [
+            Detection.failure(errors[number]) if number in errors else self._result(number, detail)
+            for number in range(self._batch.size)
+        ]
 
-    def _enter(self, serial: int, comparison: Comparison, search: bool) -> None:
+    def _enter(self, comparison: Comparison, scores: Scores) -> None:
         numbers = comparison.numbers
-        evidence, log_p = comparison.evidence(comparison.key.watermark, search)
-        if comparison.statistic.method == "count":
-            counts = _Counts(*np.zeros((2, self._batch.size), np.int64))
-            counts.scored[numbers] = comparison.statistic.positions.counts
-            counts.green[numbers] = evidence.totals
-            self._counts[comparison.key.id, comparison.tokens.reading] = counts
+        log_p = scores.log_p + comparison.log_costs
+        is_best = log_p < self._lowest_log_p[numbers]  # a tie goes to the first
+        self._lowest_log_p[numbers[is_best]] = log_p[is_best]
+        passes = np.exp(log_p) <= self._threshold
+        for row in np.flatnonzero(is_best | passes).tolist():
+            number = numbers.item(row)
+            finding = _Finding(min(log_p.item(row), 0.0), comparison, scores, row)
+            if is_best[row]:
+                self._best[number] = finding
+            if passes[row]:
+                earlier = self._passing[number].get(comparison.key.id)
+                if earlier is None or finding.log_p < earlier.log_p:
+                    self._passing[number][comparison.key.id] = finding
+        if comparison.scoring.tokens.reading == "first" and passes.any():
+            self._certify(comparison, scores, np.flatnonzero(passes))
 
-        is_better = log_p < self._log_p[numbers]  # a tie goes to the first
-        self._log_p[numbers[is_better]] = log_p[is_better]
-        self._leaders[numbers[is_better]] = serial
-        self._leading[serial] = comparison, evidence
-        for beaten in self._leading.keys() - set(self._leaders.tolist()):
-            del self._leading[beaten]
-
-    def _results(
-        self, comparison: Comparison, evidence: Evidence, rows: NDArray[np.intp], detail: Detail | None
-    ) -> Iterator[tuple[int, Detection]]:
-        key, tokens = comparison.key, comparison.tokens
-        numbers = comparison.numbers[rows]
-        log_p = self._log_p[numbers].clip(max=0)
-        counts = self._counts[key.id, tokens.reading]
-        radii = self._certified_edits(comparison, numbers)
-        columns = (
-            rows,
-            numbers,
-            log_p,
-            counts.scored[numbers],
-            counts.green[numbers],
-            evidence.z_scores[rows],
-            radii,
-        )
-        papers = paper_scores(evidence) if key.watermark.scheme == "paper" else None
-        model_name = None if key.model is None else key.model.name
-        trials_per_token = key.watermark.trials_per_token
-
-        for row, number, own_log_p, scored, green, z_score, radius in zip(
-            *(column.tolist() for column in columns), strict=True
-        ):
-            p_value = math.exp(own_log_p)
-            result = Detection(
-                self._verdict(p_value, scored),
-                p_value,
-                own_log_p / _LN10,
-                key.id,
-                scored,
-                green,
-                scored * trials_per_token,
-                z_score,
-                self._threshold,
-                method=comparison.statistic.method,
-                model=model_name,
-                key_retired=key.retired,
-                repaired=tokens.reading != "first",
-                warnings=tokens.subjects[row].warnings(),
-                excluded=tokens.subjects[row].excluded(),
-            )
-            if result.verdict == "watermarked":
-                result.certified_edits = 0 if result.excluded else radius  # an edit can change what matches
-                result.passages = details.passages(tokens, evidence, row, self._threshold / self._key_count)
-            if papers:
-                log10_cost = float(comparison.log_costs[row]) / _LN10
-                result.paper = papers[row]
-                result.paper.best_gamma_log10_p = min(0.0, result.paper.best_gamma_log10_p + log10_cost)
-            if detail:
-                result.curve = details.curve(tokens, evidence, row)
-            if detail == "tokens":
-                result.tokens = details.token_shares(tokens, evidence, row)
-            yield number, result
-
-    def _verdict(self, p_value: float, scored: int) -> Verdict:
-        if p_value <= self._threshold:
-            return "watermarked"
-        return "too_short" if scored < SHORT_TEXT else "not_detected"
-
-    def _certified_edits(self, comparison: Comparison, numbers: NDArray[np.intp]) -> NDArray[np.int64]:
-        """One edit can change how a whole text is repaired, and every later weight of a model.
+    def _certify(self, comparison: Comparison, scores: Scores, rows: np.ndarray) -> None:
+        """One edit can change how a whole text is repaired, and many of its weights.
 
         So only the count of the first reading is certified, at the smallest share of the threshold that an
         edited text could leave it.
         """
         key = comparison.key
-        share = key.count_share * WHOLE_TEXT_SHARE / (self._key_count * len(READINGS))
-        first = self._counts[key.id, "first"]
-        is_detected = np.exp(self._log_p[numbers]) <= self._threshold
-        trials = first.scored[numbers] * key.watermark.trials_per_token
-        log_threshold = math.log(self._threshold) + math.log(share)
-        return certified_edits(key.watermark, first.green[numbers] * is_detected, trials, log_threshold)
+        log_threshold = math.log(self._threshold) + math.log(COUNT_SHARE / (self._key_count * len(READINGS)))
+        trials = comparison.scoring.positions.counts[rows] * key.watermark.trials_per_token
+        radii = certified_edits(key.watermark, scores.counted.totals[rows], trials, log_threshold)
+        for number, radius in zip(comparison.numbers[rows].tolist(), radii.tolist(), strict=True):
+            self._certified[number, key.id] = radius
+
+    def _result(self, number: int, detail: Detail | None) -> Detection:
+        log_p, comparison, scores, row = self._best[number]
+        key, scoring = comparison.key, comparison.scoring
+        scored = scoring.positions.counts.item(row)
+        weighted_method: Method = "weights" if key.model is None else "model"
+        result = Detection(
+            self._verdict(number, scored),
+            math.exp(log_p),
+            log_p / _LN10,
+            key.id,
+            scored,
+            scores.counted.totals.item(row),
+            scored * key.watermark.trials_per_token,
+            scores.z_scores.item(row),
+            self._threshold,
+            method="count" if scores.is_by_count[row] else weighted_method,
+            model=None if key.model is None else key.model.name,
+            key_retired=key.retired,
+            repaired=scoring.tokens.reading != "first",
+            warnings=scoring.tokens.subjects[row].warnings(),
+            excluded=scoring.tokens.subjects[row].excluded(),
+        )
+        if result.verdict == "watermarked":
+            self._add_passing_keys(result, self._passing[number])
+        if result.excluded is None:  # an edit can change what an exclusion matches
+            result.certified_edits = self._certified.get((number, key.id), 0)
+        if key.watermark.scheme == "paper":
+            result.paper = self._paper_scores(scores.counted)[row]
+            log10_cost = comparison.log_costs.item(row) / _LN10
+            result.paper.best_gamma_log10_p = min(0.0, result.paper.best_gamma_log10_p + log10_cost)
+        if detail:
+            result.curve = details.curve(scoring.tokens, scores.weighted, row)
+        if detail == "tokens":
+            shown = scores.weighted if result.method == "model" else scores.counted
+            result.tokens = details.token_shares(scoring.tokens, shown, row)
+        return result
+
+    def _verdict(self, number: int, scored: int) -> Verdict:
+        if number in self._passing:
+            return "watermarked"
+        return "too_short" if scored < SHORT_TEXT else "not_detected"
+
+    @staticmethod
+    def _add_passing_keys(result: Detection, findings: dict[str, _Finding]) -> None:
+        others = []
+        for key_id, (log_p, comparison, scores, row) in findings.items():
+            result.passages += passages(comparison.scoring, scores, row, key_id)
+            if key_id != result.key_id:
+                others.append(OtherKey(key_id, log_p / _LN10, comparison.key.retired))
+        result.passages.sort(key=lambda passage: passage.start)
+        result.other_keys = sorted(others, key=lambda other: other.log10_p) or None

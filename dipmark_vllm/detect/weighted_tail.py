@@ -12,67 +12,82 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Integers = NDArray[np.integer]
 
 _CIRCLE_DEVIATIONS = 14
 _NEWTON_STEPS = 30
 _STEEPEST = 12.0  # θ, where the total is the highest possible one
 _NEGLIGIBLE_LOG = -30.0  # a frequency this faint is not computed, and its bound is added to the result
+_POINTS_AT_A_TIME = 1 << 17  # on the circles of the sums that are computed together
 
 
-def log_weighted_tail(
-    weights: NDArray[np.integer], bits: NDArray[np.integer], chance: float, total: int
-) -> float:
-    """ln P(S ≥ total), where S has `bits[i]` bits of weight `weights[i]`, and each is 1 with `chance`."""
-    is_used = (bits > 0) & (weights != 0)
-    weights, bits = weights[is_used], bits[is_used]
-    if total <= bits @ weights.clip(max=0):  # the lowest possible sum
-        return 0.0
+def log_weighted_tails(weights: Integers, bits: Integers, chance: float, totals: Integers) -> Floats:
+    """ln P(S ≥ total) for many sums. Sum s has `bits[s, i]` bits of `weights[i]`, each 1 with `chance`."""
+    log_tails = np.zeros(len(totals))
+    rows = np.flatnonzero(totals > bits @ weights.clip(max=0))  # above the lowest possible sum
+    counts, totals = bits[rows][:, weights != 0].astype(float), totals[rows]
+    weights = weights[weights != 0]
+    heaviest = (np.abs(weights) * (counts > 0)).max(axis=1, initial=1)
+
     log_odds = math.log(chance / (1 - chance))
-    theta = _tilt(weights, bits, log_odds, total)
-    log_moment = bits @ (np.logaddexp(0, log_odds + theta * weights) + math.log1p(-chance))
-    folded = _folded_sum(weights, bits, _sigmoid(log_odds + theta * weights), theta, total)
-    return min(float(log_moment) - theta * total + math.log(folded), 0.0)
+    theta = _tilt(weights, counts, heaviest, log_odds, totals)
+    tilted_log_odds = log_odds + theta[:, None] * weights
+    log_moments = (counts * (np.logaddexp(0, tilted_log_odds) + math.log1p(-chance))).sum(axis=1)
+
+    tilted = _sigmoid(tilted_log_odds)
+    deviations = np.sqrt((counts * tilted * (1 - tilted) * weights**2).sum(axis=1))
+    sizes = 2 ** np.ceil(np.log2(_CIRCLE_DEVIATIONS * (deviations + heaviest + 1 / theta))).astype(int)
+    folded = np.empty(len(rows))
+    for size in set(sizes.tolist()):
+        alike = np.flatnonzero(sizes == size)
+        for some in np.array_split(alike, min(1 + len(alike) * size // _POINTS_AT_A_TIME, len(alike))):
+            folded[some] = _folded_sums(weights, counts[some], tilted[some], theta[some], totals[some], size)
+    log_tails[rows] = (log_moments - theta * totals + np.log(folded)).clip(max=0)
+    return log_tails
 
 
-def _tilt(weights: NDArray[np.integer], bits: NDArray[np.integer], log_odds: float, total: int) -> float:
-    """A θ under which the mean of S is near `total`, or one deviation up where `total` is less than that."""
-    least = 0.0
-    theta = 0.0
-    for _ in range(_NEWTON_STEPS):
-        tilted = _sigmoid(log_odds + theta * weights)
-        shortfall = total - bits @ (weights * tilted)
-        deviation = math.sqrt(bits @ (weights**2 * tilted * (1 - tilted))) + 1e-9
-        least = least or min(1 / deviation, _STEEPEST)
-        if theta and abs(shortfall) < deviation / 4:
+def _tilt(weights: Integers, bits: Floats, heaviest: Integers, log_odds: float, totals: Integers) -> Floats:
+    """A θ under which the mean of S is near its total, or one deviation up where the total is less."""
+    theta = least = np.zeros(len(totals))
+    for number in range(_NEWTON_STEPS):
+        tilted = _sigmoid(log_odds + theta[:, None] * weights)
+        shortfalls = totals - (bits * weights * tilted).sum(axis=1)
+        deviations = np.sqrt((bits * weights**2 * tilted * (1 - tilted)).sum(axis=1)) + 1e-9
+        if number == 0:
+            least = np.minimum(1 / deviations, _STEEPEST)
+        steps = np.minimum(shortfalls / deviations**2, theta + 1 / heaviest)  # a long step could overshoot
+        moved = (theta + steps).clip(np.maximum(theta / 2, least), _STEEPEST)
+        is_settled = (theta > 0) & ((np.abs(shortfalls) < deviations / 4) | (moved == theta))
+        if is_settled.all():
             break
-        step = min(shortfall / deviation**2, theta + 1 / np.abs(weights).max())  # a long step could overshoot
-        before, theta = theta, min(max(theta + step, theta / 2, least), _STEEPEST)
-        if theta == before:
-            break
+        theta = np.where(is_settled, theta, moved)
     return theta
 
 
-def _folded_sum(
-    weights: NDArray[np.integer], bits: NDArray[np.integer], tilted: Floats, theta: float, total: int
-) -> float:
-    """Σ_j e^(−θj)·Q(total + j), where bit i is 1 with the chance `tilted[i]` under Q."""
-    spreads = bits * tilted * (1 - tilted)
-    deviation = math.sqrt(spreads @ weights**2)
-    size = 1 << int(_CIRCLE_DEVIATIONS * (deviation + np.abs(weights).max() + 1 / theta)).bit_length()
-
+def _folded_sums(
+    weights: Integers, bits: Floats, tilted: Floats, theta: Floats, totals: Integers, size: int
+) -> Floats:
+    """Σ_j e^(−θj)·Q(total + j) on a circle of `size`, where a bit is 1 with the chance `tilted` under Q."""
     # |φ(ω)| ≤ exp(−Σ spread·(1 − cos(weight·ω))) for the characteristic function φ of Q.
-    log_bounds = np.fft.rfft(np.bincount(weights % size, spreads, size)).real - spreads.sum()
-    kept = np.flatnonzero(log_bounds > _NEGLIGIBLE_LOG)
-    omega = 2 * np.pi * kept / size
-    with np.errstate(divide="ignore"):
-        factors = 1 - tilted + tilted * np.exp(1j * np.outer(omega, weights))
-        phi = np.exp(np.log(np.abs(factors)) @ bits + 1j * (np.angle(factors) @ bits - omega * total))
+    spreads = bits * tilted * (1 - tilted)
+    on_circle = np.zeros((len(bits), size))
+    np.add.at(on_circle.T, weights % size, spreads.T)
+    is_loud = np.fft.rfft(on_circle).real > spreads.sum(axis=1, keepdims=True) + _NEGLIGIBLE_LOG
+    rows, frequencies = np.nonzero(is_loud)
+
+    omega = 2 * np.pi * frequencies / size
+    turns = np.outer(omega, weights)
+    real, imaginary = 1 - tilted[rows] * (1 - np.cos(turns)), tilted[rows] * np.sin(turns)
+    log_lengths = (bits[rows] * np.log((real**2 + imaginary**2).clip(min=1e-300))).sum(axis=1) / 2
+    angles = (bits[rows] * np.arctan2(imaginary, real)).sum(axis=1) - omega * totals[rows]
+    phi = np.exp(log_lengths + 1j * angles)
 
     # By Parseval's theorem, with the transform of e^(−θj). Each ω but 0 and π also stands for its mirror.
-    decay = -math.expm1(-theta * size) / (1 - np.exp(-theta - 1j * omega))
-    mirrors = np.where((kept == 0) | (kept == size // 2), 1, 2)
-    left_out = math.exp(_NEGLIGIBLE_LOG) / -math.expm1(-theta)
-    return min(max(mirrors @ (phi * decay).real / size, 0.0) + left_out, 1.0)
+    decay = -np.expm1(-theta[rows] * size) / (1 - np.exp(-theta[rows] - 1j * omega))
+    mirrors = np.where((frequencies == 0) | (frequencies == size // 2), 1, 2)
+    sums = np.bincount(rows, mirrors * (phi * decay).real, len(bits)) / size
+    left_out = math.exp(_NEGLIGIBLE_LOG) / -np.expm1(-theta)
+    return (sums.clip(min=0) + left_out).clip(max=1)
 
 
 def _sigmoid(x: Floats) -> Floats:

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 LONG_TEXT = 200  # scored tokens from which a text is searched
-WHOLE_TEXT_SHARE = 0.75  # of the false-alarm rate; the windows share the rest equally
 GRID = 4  # tokens between the points at which a window can start or end
 
 # A window is 8 to 15 steps long and starts on a multiple of its step, which doubles from one grid point.
@@ -26,22 +25,21 @@ class Windows(NamedTuple):
     starts: NDArray[np.intp]
     ends: NDArray[np.intp]
     tried: NDArray[np.intp]
+    z_scores: NDArray[np.float64]
 
 
 def best_windows(
     sums: NDArray[np.floating], variances: NDArray[np.floating], lengths: NDArray[np.intp]
 ) -> Windows:
-    """The window with the highest z-score in each text. A text too short for any gets its whole length.
+    """The window with the highest z-score in each text.
 
     `sums` [texts, points] runs over the scores, less their means, up to each grid point. `variances` runs
-    over their variances, and may be one row for all texts. `lengths` are the texts' own, in tokens.
+    over their variances. `lengths` are the texts' own, in tokens.
     """
     rows = np.arange(len(sums))
     last_points = lengths // GRID
     sums_at_ends = np.where(np.arange(sums.shape[1]) <= last_points[:, None], sums, -np.inf)
     shapes = np.array([*_shapes(sums.shape[1] - 1)]).reshape(-1, 2)
-    if not len(shapes):
-        return Windows(np.zeros_like(lengths), lengths, np.ones_like(lengths))
 
     peaks = np.empty((len(shapes), len(sums)))
     firsts = np.empty((len(shapes), len(sums)), np.intp)
@@ -55,7 +53,7 @@ def best_windows(
     best = peaks.argmax(axis=0)
     starts = firsts[best, rows] * steps[best]
     tried = ((last_points[:, None] - widths) // steps + 1).clip(min=0).sum(axis=1)
-    return Windows(starts * GRID, (starts + widths[best]) * GRID, tried)
+    return Windows(starts * GRID, (starts + widths[best]) * GRID, tried, peaks[best, rows])
 
 
 def _shapes(points: int) -> Iterator[tuple[int, int]]:

@@ -17,6 +17,7 @@ from scipy.stats import binom
 from dipmark_vllm import Detector, DipmarkError
 from dipmark_vllm.detect import Document, Pool, positions
 from dipmark_vllm.detect.comparisons import DetectorKey
+from dipmark_vllm.detect.evidence import count_evidence
 from dipmark_vllm.detect.positions import Positions
 from dipmark_vllm.detect.texts import MAX_LENGTH
 from dipmark_vllm.errors import TokenizerError
@@ -48,8 +49,11 @@ def test_the_counts_and_p_values_are_the_formats():
         fields = {name: case[name] for name in ("scheme", "window", "layers", "gamma") if name in case}
         key = DetectorKey("key", Watermark(bytes.fromhex(vectors["secret"]), **fields), tokenizer)
         result = Detector((key,)).detect(case["token_ids"])
-        for name in ("scored_tokens", "green", "trials", "p_value"):
-            assert getattr(result, name) == pytest.approx(case[name])
+        for name in ("scored_tokens", "green", "trials"):
+            assert getattr(result, name) == case[name]
+        (log_p,) = count_evidence(key.watermark, [np.array(case["token_ids"])]).log_p
+        assert math.exp(log_p) == pytest.approx(case["p_value"])
+        assert result.log10_p <= log_p / math.log(10) + 1 + 1e-9  # the count keeps a tenth of the threshold
 
 
 def test_detection_imports_neither_torch_nor_vllm_and_makes_no_network_call(config):
@@ -174,7 +178,9 @@ def test_the_papers_statistics(detector):
     n, share = result.scored_tokens, result.green / result.scored_tokens
     divergence = share * math.log(share / 0.6) + (1 - share) * math.log((1 - share) / 0.4)
     assert result.paper.phi == pytest.approx(share - 0.6)
-    assert result.p_value < result.paper.kl_bound == pytest.approx(math.exp(-n * divergence))
+    assert (
+        binom.sf(result.green - 1, n, 0.6) < result.paper.kl_bound == pytest.approx(math.exp(-n * divergence))
+    )
     places = keyed_values(bytes(16), texture_keys(ids, 3), ids[3:]) / 2**64
     tails = {g / 10: binom.sf((places >= g / 10).sum() - 1, n, 1 - g / 10) for g in range(1, 10)}
     assert result.paper.best_gamma == min(tails, key=tails.get)

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from scipy.stats import binom
 
 from dipmark_vllm import Detector, DipmarkError
-from dipmark_vllm.detect import Document, model_score
+from dipmark_vllm.detect import Document, model_weights, scoring
 from dipmark_vllm.detect.calibration import calibrate
-from dipmark_vllm.detect.weighted_tail import log_weighted_tail
+from dipmark_vllm.detect.weighted_tail import log_weighted_tails
 from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 from dipmark_vllm.models.base import RIVALS, LanguageModel, ModelError, Predictions
 from dipmark_vllm.scheme import Watermark
@@ -92,7 +92,9 @@ def test_the_tail_is_that_of_the_exact_distribution(groups, chance, share):
         lowest += min(weight, 0) * bits
     place = int(share * (len(exact) - 1))
     if (tail := exact[place:].sum()) > 1e-280:
-        found = log_weighted_tail(*np.array(groups).T, chance, lowest + place)
+        weights, bits = np.array(groups).T
+        totals = np.array([lowest + place, 0])  # a second sum shares the work, and must not disturb it
+        found, _ = log_weighted_tails(weights, np.array([bits, bits[::-1]]), chance, totals)
         assert math.log(tail) - 1e-6 <= found <= math.log(tail) + 1e-3
 
 
@@ -106,9 +108,15 @@ def test_a_model_finds_more_than_the_count(tmp_path, chain, scheme):
 
 
 def test_a_poor_model_costs_a_strong_mark_a_factor_of_ten(detector, chain):
+    chain.predict_one = lambda ids, wanted: Predictions(
+        np.zeros(wanted, np.float32),
+        np.array(ids[-wanted:], np.uint32)[:, None] + np.arange(RIVALS, dtype=np.uint32),
+        np.tile(np.log(FORCED, dtype=np.float32), (wanted, 1)),
+    )  # it takes every token to have been forced
     alone, beside = detector.detect(MARKED), helped(detector, chain).detect(MARKED)
     assert (beside.method, beside.model) == ("count", "chain")
-    assert beside.log10_p == pytest.approx(alone.log10_p + 1)
+    by_count = binom.logsf(alone.green - 1, alone.trials, 0.5) / math.log(10)
+    assert beside.log10_p == pytest.approx(by_count + 1, abs=0.1) and beside.passages
 
 
 def too_many(calibration):
@@ -120,13 +128,13 @@ def test_false_alarms_hold_and_a_token_counted_among_its_own_rivals_is_caught(de
     texts = [written(None, 100, seed) for seed in range(50)]
     assert not too_many(calibrate(helped(detector, chain), texts, fresh_keys=100))
 
-    weighted_candidates = model_score.weighted_candidates
+    weighted_candidates = model_weights.weighted_candidates
 
     def counted_again(*arguments):
         tokens, weights = weighted_candidates(*arguments)
         return np.column_stack([tokens, tokens[:, 0]]), np.column_stack([weights, weights[:, 0]])
 
-    monkeypatch.setattr(model_score, "weighted_candidates", counted_again)
+    monkeypatch.setattr(model_weights, "weighted_candidates", counted_again)
     assert too_many(calibrate(helped(detector, chain), texts, fresh_keys=100))
 
 
@@ -137,6 +145,26 @@ def test_a_passage_is_found_where_it_is(detector, chain):
     (passage,) = result.passages
     assert result.method == "model" and abs(passage.start - 1000) + abs(passage.end - 1200) < 100
     assert 0.6 < np.mean([share == 0.5 for _, _, share in result.tokens]) < 0.9  # forced tokens say nothing
+
+
+def test_style_finds_marked_sentences_that_are_scattered_among_a_persons(detector, chain, monkeypatch):
+    rng, with_model = np.random.default_rng(0), helped(detector, chain)
+    ids = []
+    for seed in range(32):
+        is_marked = seed % 4 == 0
+        person = written(None, 3, seed)
+        while len(person) < 32:
+            tokens, chances = Chain.step(person)
+            person.append(int(tokens[0 if chances is FORCED else rng.integers(3, RIVALS)]))
+        ids += written(detector.keys[0].watermark, 32, seed) if is_marked else person
+        (ids[-1],) = chain.encode("\n")
+
+    result = with_model.detect(ids)
+    assert result.verdict == "watermarked" and result.passages
+    shown = np.concatenate([np.arange(passage.start, passage.end) for passage in result.passages])
+    assert len(shown) > 128 and np.mean(shown % 128 < 32) > 0.95
+    monkeypatch.setattr(scoring, "STYLE_SHARE", 1e-30)
+    assert with_model.detect(ids).log10_p > result.log10_p + 2
 
 
 def test_a_long_text_is_read_once_in_pieces_however_many_keys_there_are(tmp_path, chain):

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -5,9 +6,9 @@ import pytest
 
 from benchmarks.texts import marked_ids, word_tokens
 from benchmarks.trials import passage_trials
-from dipmark_vllm.detect import evidence, windows
-from dipmark_vllm.detect.result import Passage
-from tests.samples import HUMAN, MARKED, simulated
+from dipmark_vllm.detect import Detector, Document, Exclusion, Pool, evidence, windows
+from dipmark_vllm.detect.locating import marked_sentences
+from tests.samples import HUMAN, MARKED, PARTS, simulated
 
 
 def noise(tokens, seed=0):
@@ -16,10 +17,8 @@ def noise(tokens, seed=0):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("free", [1.0, 0.6, 0.3])
-def test_a_passage_that_just_reaches_1e_10_is_found(detector, english, free):
-    found, overlap = passage_trials(detector.keys[0], english, free, trials=300)
-    assert found >= 0.95
-    assert overlap >= 0.8
+def test_a_passage_that_the_weights_do_not_fit_is_found_from_1e_11(detector, english, free):
+    assert passage_trials(detector.keys[0], english, free, trials=300, log10_p=-11) >= 0.95
 
 
 def test_offsets_are_into_the_text_as_given(detector):
@@ -56,7 +55,7 @@ def test_a_text_marked_as_a_whole_loses_next_to_nothing(detector):
     text = simulated(detector.keys[0], 800, free=0.2)
     searched, whole = detector.detect(text), replace(detector, passage_search=False).detect(text)
     assert searched.log10_p - whole.log10_p < 0.13
-    assert searched.passages == [Passage(0, 800)]
+    assert sum(passage.end - passage.start for passage in searched.passages) > 400
 
 
 @pytest.mark.parametrize("lengths", [[200, 257, 399], [1000, 1999, 1024]])
@@ -78,11 +77,57 @@ def test_the_search_tries_every_window_of_its_family_and_no_other(lengths):
         assert found.tried[row] == len(family)
 
 
-def test_a_very_long_text_is_located_in_coarser_steps(detector, monkeypatch):
-    monkeypatch.setattr(evidence, "_LONGEST_WALK", 1000)
-    text = noise(4000) + simulated(detector.keys[0], 400) + noise(3000, 1)
-    (passage,) = detector.detect(text, "curve").passages
-    assert abs(passage.start - 4000) < 50 and abs(passage.end - 4400) < 50
+def highlighted(name):
+    text = (PARTS / name).read_text("utf-8")
+    result = Detector.from_config(PARTS / "two-keys.toml").detect(text)
+    assert result.verdict == "watermarked"
+    return result, text, sum(passage.end - passage.start for passage in result.passages) / len(text)
+
+
+def test_a_strong_passage_does_not_hide_the_weaker_ones_of_a_wholly_marked_text():
+    result, text, share = highlighted("wholly-marked.txt")
+    assert share > 0.3 and result.passages[0].start < 100 and result.passages[-1].end > len(text) - 100
+
+
+def test_only_the_marked_sentences_of_an_interleaved_text_are_highlighted():
+    result, text, share = highlighted("interleaved.txt")
+    marked = re.split(r"(?<=[.!]) ", text)[::2]
+    assert share > 0.25 and all(text[passage.start : passage.end] in marked for passage in result.passages)
+
+
+def test_each_key_that_passes_gets_its_own_passages():
+    result, _, share = highlighted("two-keys.txt")
+    assert {result.key_id, *(other.key_id for other in result.other_keys)} == {"k", "spring"}
+    first, *_, last = result.passages
+    assert first.key_id != last.key_id and 0.6 < share <= 1
+
+
+def test_a_passage_is_whole_sentences_and_names_its_strongest(detector):
+    text = f"{HUMAN[1000:1900].rpartition('. ')[0]}. {MARKED}"
+    (passage,) = detector.detect(text).passages
+    assert passage.start >= len(text) - len(MARKED) and text[passage.start - 2] in ".!?\n"
+    start, end = passage.strongest
+    assert passage.start <= start < end <= passage.end and text[end - 1] in ".!?" and passage.z_score > 2
+
+
+def test_a_passage_stays_within_its_member_and_outside_excluded_text(detector):
+    middle = MARKED.index(". ", len(MARKED) // 2) + 2
+    pooled = detector.detect(Pool([HUMAN[:600], MARKED[:middle], MARKED[middle:]]))
+    assert [passage.member for passage in pooled.passages] == [1, 2]
+
+    sheet = "Write about a place that you know well and say why it matters"
+    text = f"{MARKED[:middle]}{sheet}\n{MARKED[middle:]}"
+    passages = detector.detect(Document(text, excluded=Exclusion(sheet))).passages
+    assert len(passages) == 2 and not any("matters" in text[each.start : each.end] for each in passages)
+
+
+def test_style_vetoes_a_sentence_and_never_picks_one():
+    tokens = np.full(12, 25)
+    z_scores = np.array([-1.0, 0, 0, -1, 4, 4, 1, 4, 4, -1, 0, -1])
+    by_key = marked_sentences(5 * z_scores, tokens.astype(float), tokens, np.zeros(12))
+    style = np.where(np.arange(12) == 6, -15.0, 15.0)
+    with_style = marked_sentences(5 * z_scores, tokens.astype(float), tokens, style)
+    assert np.flatnonzero(with_style).tolist() == [4, 5, 7, 8] and by_key[[4, 5, 7, 8]].all()
 
 
 @pytest.mark.slow
@@ -90,11 +135,13 @@ def test_the_search_has_one_valid_p_value(detector, monkeypatch):
     texts = np.random.default_rng(0).integers(0, 40_000, (3000, 600), np.uint32)
 
     def alarm_rate():
-        found = evidence.count_evidence(detector.keys[0].watermark, texts, search=True)
+        count = evidence.count_evidence(detector.keys[0].watermark, texts).statistic
+        found = evidence.Evidence(count, detector.keys[0].watermark, window_share=0.25)
         return np.mean(found.log_p <= np.log(0.01))
 
     assert 0.003 < alarm_rate() < 0.0135
+    ones = np.ones(len(texts))
     monkeypatch.setattr(
-        evidence, "best_windows", lambda *given: windows.best_windows(*given)._replace(tried=1)
+        evidence, "best_windows", lambda *given: windows.best_windows(*given)._replace(tried=ones)
     )
     assert alarm_rate() > 0.1  # the control, which does not pay for its windows

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+from benchmarks.evaluation import essays
+from benchmarks.evaluation.essay_tables import outcome
 from dipmark_vllm.detect.comparisons import DetectorKey
 from dipmark_vllm.detect.detector import Detector
-from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
+from dipmark_vllm.detect.evidence import count_evidence
 from tests.adapters.test_transformers import tiny_model
 from tests.detect.test_model import Chain, written
-from tests.support import MODEL
+from tests.samples import HUMAN, MARKED
 
 torch = pytest.importorskip("torch")
 watermarking = pytest.importorskip("vllm.v1.watermarking")
@@ -63,10 +65,12 @@ def test_peers_mark_candidates_as_they_mark_the_whole_vocabulary():
 
 
 def test_summed_terms_give_each_detectors_own_p_value():
-    ours = Detector((DetectorKey("key", ARMS["layered"].watermark(1), load_tokenizer(MODEL)),))
     expected = {
-        "layered": ours.detect(LOOPING).p_value,
+        "layered": np.exp(count_evidence(ARMS["layered"].watermark(1), [np.array(LOOPING)]).log_p[0]),
         "gumbel": watermarking.GumbelWatermarkDetector(ARMS["gumbel"].key(1)).detect(LOOPING).p_value,
+        "dual-key": watermarking.DualKeyGumbelWatermarkDetector(ARMS["gumbel"].key(1))
+        .detect(LOOPING)
+        .p_value,
         "green": ARMS["green"].detector(1)(torch.tensor([LOOPING]), return_dict=True).p_value[0],
     }
     for arm, p_value in expected.items():
@@ -105,8 +109,7 @@ def test_finished_work_is_not_done_again(tmp_path):
 def test_the_normal_tail_is_close_to_the_detectors_exact_one(detector):
     chain, watermark = Chain(detector.keys[0].tokenizer), ARMS["layered"].watermark(1)
     ids = np.array(written(watermark, 150), np.uint32)
-    (predictions,) = chain.read([ids], [None])
-    estimate = helped.layered_log_p(*helped.layered_terms(1, ids, predictions).sum(axis=1)) / np.log(10)
+    estimate = helped.layered_log_p(*helped.layered_terms(1, ids, chain).sum(axis=1)) / np.log(10)
     exact = Detector((DetectorKey("key", watermark, chain.tokenizer, model=chain),)).detect(ids).log10_p
     assert exact < -4 and estimate == pytest.approx(exact, rel=0.1)
 
@@ -119,3 +122,15 @@ def test_kuditipudis_detectors_find_their_own_mark_under_its_key_alone(cost):
         ids.append(int(mark(torch.tensor([ids]), candidates, torch.zeros(1, 200).log_softmax(-1)).argmax()))
     other_keys = [cost(key, ids[1:]) for key in range(2, 52)]
     assert cost(1, ids[1:]) < min(other_keys) - 3 * np.std(other_keys)
+
+
+@pytest.mark.parametrize("kind", [essays.pasted, essays.interleaved])
+def test_an_essay_knows_which_of_its_characters_are_marked(detector, kind):
+    reply = Reply("layered", 1, 1, detector.keys[0].tokenizer.encode(MARKED).ids)
+    (essay,) = essays.essays(kind, [reply], [HUMAN], count=1)
+    marked, others = ("".join(np.array(list(essay.text))[essay.is_marked == is_]) for is_ in (True, False))
+    assert " ".join(marked.split()) in " ".join(MARKED.split()) and " ".join(others.split()) in HUMAN
+
+    found = outcome(detector, essay)
+    assert found.is_found and found.is_found_if_told
+    assert found.rightly_highlighted > max(0.9 * found.highlighted, 0.5 * found.marked)

@@ -43,8 +43,6 @@ def test_lost_formatting_is_restored_and_what_surrounds_the_text_is_left_out(det
 
 def test_short_replies_are_found_together(detector):
     records = list(Reader().read(JOURNEYS / "short-replies.csv"))
-    assert {result.verdict for result in detector.detect_many(record.text for record in records)} == {
-        "too_short"
-    }
+    assert min(result.log10_p for result in detector.detect_many(record.text for record in records)) > -5
     (pool,) = pooled(records, "author")
     assert detector.detect(pool.text).log10_p < -9

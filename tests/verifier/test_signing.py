@@ -47,7 +47,7 @@ def test_a_signed_result_is_a_plain_jws_that_says_all_that_qualifies_the_verdict
     claims = json.loads(decoded(payload))
     assert claims["sha256"] == hashlib.sha256(MARKED.encode()).hexdigest()
     assert claims["prompt_sha256"] == hashlib.sha256(b"Why?").hexdigest()
-    assert (claims["verdict"], claims["key_id"], claims["method"]) == ("watermarked", "main", "count")
+    assert (claims["verdict"], claims["key_id"], claims["method"]) == ("watermarked", "main", "weights")
     assert {"iss", "iat", "p_value", "threshold", "model", "warnings", "record", "technique"} < claims.keys()
     assert "d" not in key and MARKED[:20] not in str(claims)
 

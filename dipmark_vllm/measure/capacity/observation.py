@@ -45,7 +45,7 @@ class Observation(Verdicts):
     repeated: NonNegativeInt  # those whose texture key had occurred before
     signal: float  # green outcomes beyond chance, in the generated ids
     text_signal: float  # the same, once the text is tokenised again
-    with_model: Verdicts | None = None  # the others are by count
+    with_model: Verdicts | None = None  # the others are without a model
 
 
 def word_ends(text: str) -> list[int]:
@@ -68,7 +68,7 @@ def visible_span(tokenizer: Tokenizer, ids: list[int], text: str) -> slice | Non
 
 @dataclass(frozen=True)
 class Observer:
-    """`detector` is the one by count, and `helped` the same with a model."""
+    """`detector` is the one without a model, and `helped` the same with a model."""
 
     detector: Detector
     key: DetectorKey

@@ -15,9 +15,9 @@ def plot(run: Run, before: Run | None = None) -> Figure:
     figure = Figure(figsize=(9, 0.6 + 2.6 * len(groups)), layout="constrained")
     title = describe(run)
     if run.detector_model:
-        title += printable(f"\nsolid: by count; dotted: with {run.detector_model}")
+        title += printable(f"\nsolid: no model; dotted: with {run.detector_model}")
     if before:
-        title += f"\ndashed: by count, {describe(before)}"
+        title += f"\ndashed: no model, {describe(before)}"
     figure.suptitle(title, fontsize=10, parse_math=False)
     panels = figure.subplots(len(groups), len(UNITS), sharey=True, squeeze=False)
     for cell in run.cells:

@@ -39,9 +39,7 @@ def render(run: Run, before: Run | None = None) -> Iterator[RenderableType]:
         yield Text(f"Before: {describe(before)}")
     yield Text(f"{'Now:    ' if before else ''}{describe(run)}")
     if run.detector_model:
-        yield Text(
-            printable(f"Detection is by count, except in the rows with the model, {run.detector_model}.")
-        )
+        yield Text(printable(f"Only the rows that say so use the model, which is {run.detector_model}."))
     for cell in run.cells:
         earlier = before.cell(cell.group, cell.temperature) if before else None
         counts = f"{len(cell.replies)} replies" + (f", {len(earlier.replies)} before" if earlier else "")

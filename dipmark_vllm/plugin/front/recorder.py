@@ -121,7 +121,7 @@ class Recorder:
             for number, log10_p in zip(numbers, found, strict=True):
                 log10_ps[number] = log10_p
             if outcome == Outcome.MARKED:
-                scored = len(evidence.scores)
+                scored = len(evidence.statistic.positions.places)
                 self._marked_tokens.inc(scored)
                 self._skipped_tokens.inc(sum(map(len, texts)) - scored)
                 metrics.GREEN.inc(int(evidence.totals.sum()))

@@ -1,4 +1,4 @@
-"""The statistic that a language model weighs. docs/statistics.md gives the reasons.
+"""The weights that a language model gives. docs/statistics.md gives the reasons.
 
 A token that had no rival was forced, and carries no mark. One that was drawn against rivals tends to be
 greener than they are. So each token's green count is set against its rivals', by how real the choice was.
@@ -10,13 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipmark_vllm.detect.positions import Places, Positions
-from dipmark_vllm.detect.statistic import Candidates, Floats, Integers, Statistic
+from dipmark_vllm.detect.statistic import Candidates, Floats, Weighted
 from dipmark_vllm.detect.texts import Document, Ids
 from dipmark_vllm.detect.tokens import Tokens
-from dipmark_vllm.detect.weighted_tail import log_weighted_tail
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.models import LanguageModel, Predictions, Prompt
-from dipmark_vllm.scheme import Watermark
 
 # A token this unlikely is as probably an edit as a draw. It spoils its own position and the next `window`.
 _EDIT_LOGPROB = -7.0
@@ -25,42 +23,17 @@ _EDIT_SOFTNESS = 2.0  # nats
 _LEVELS = 24  # weights are whole numbers from −24 to 24, so that their sum has an exact distribution
 
 
-class ModelScore(Statistic):
-    method = "model"
-    unit = _LEVELS
-
-    def __init__(self, positions: Positions, predictions: Predictions) -> None:
-        super().__init__(positions)
-        places = positions.places
-        tokens, weights = weighted_candidates(positions.ids, places, positions.window, predictions)
-        weights = np.rint(weights * _LEVELS).astype(np.int8)
-
-        self._rows, columns = np.nonzero(weights)  # most are zero, and need no hash
-        self._weights = weights[self._rows, columns].astype(np.int64)
-        self._candidates = Candidates(positions, places[self._rows], tokens[self._rows, columns])
-        self._first_candidates = self._rows.searchsorted(np.arange(len(places) + 1))
-        self._weights_before = self._before_each_token(self._weights)
-        self._squares_before = self._before_each_token(self._weights**2)
-
-    def scores(self, watermark: Watermark) -> Integers:
-        return np.diff(self._before_each_token(self._weights * self._candidates.green(watermark)))
-
-    def weights(self, starts: Integers, lengths: Integers) -> tuple[Integers, Integers]:
-        ends = np.minimum(starts + lengths, len(self._weights_before) - 1)
-        weights = self._weights_before[ends] - self._weights_before[starts]
-        return weights, self._squares_before[ends] - self._squares_before[starts]
-
-    def log_tail(self, watermark: Watermark, totals: Integers, starts: Integers, ends: Integers) -> Floats:
-        levels = np.arange(-_LEVELS, _LEVELS + 1)
-        log_tails = []
-        for total, start, end in zip(totals.tolist(), starts.tolist(), ends.tolist(), strict=True):
-            weights = self._weights[self._first_candidates[start] : self._first_candidates[end]]
-            bits = np.bincount(weights + _LEVELS, minlength=len(levels)) * watermark.trials_per_token
-            log_tails.append(log_weighted_tail(levels, bits, watermark.green_chance, total))
-        return np.array(log_tails)
-
-    def _before_each_token(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.concatenate([[0], values.cumsum()])[self._first_candidates]
+def statistics(positions: Positions, predictions: Predictions, trust: Floats) -> tuple[Weighted, Weighted]:
+    """The model's score, and the same with each token's weights scaled by its `trust`, from 0 to 1."""
+    places = positions.places
+    tokens, weights = weighted_candidates(positions.ids, places, positions.window, predictions)
+    rows, columns = np.nonzero(_whole(weights))  # most are zero, and need no hash
+    candidates = Candidates(positions, rows, tokens[rows, columns])
+    weights = weights[rows, columns]
+    # A token is marked only if its texture key is the sampler's too.
+    both_trusted = np.minimum(trust[places], trust[places - positions.window])[rows]
+    plain = Weighted(candidates, _whole(weights), _LEVELS)
+    return plain, Weighted(candidates, _whole(weights * both_trusted), _LEVELS)
 
 
 def weighted_candidates(
@@ -101,6 +74,10 @@ def predictions_for(model: LanguageModel, tokens: Tokens) -> tuple[Predictions, 
         else:
             predicted.append(answer)
     return Predictions.joined(predicted), failures
+
+
+def _whole(weights: Floats) -> NDArray[np.int8]:
+    return np.rint(weights * _LEVELS).astype(np.int8)
 
 
 def _prompt_of(member: Document) -> Prompt | None:

@@ -1,0 +1,86 @@
+"""Weights that need no model. The text itself shows where the sampler is likely to have had a choice.
+
+The rest of a word is mostly forced, and so is a phrase that has come before. A rare word was a real choice.
+`python -m benchmarks.evaluation.fit_weights` fits the factors.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipmark_vllm.detect.positions import Places
+from dipmark_vllm.detect.texts import Ids
+from dipmark_vllm.detect.token_kinds import Kinds
+
+Classes = NDArray[np.uint8]
+
+LEVELS = 7  # the highest weight
+RANKS = (300, 600, 2000, 8000)  # most tokenizers give their commonest tokens the lowest ids
+LONGEST_REPEAT = 3  # tokens
+FACTORS_FILE = Path(__file__).with_name("text_weights.json")
+
+_REACH = 512  # tokens within which a repeat counts
+_CHUNK_BITS = 16  # a place in a chunk and a hash share 32 bits, which sort fast
+_ODD = np.uint32(0x9E3779B1)
+_FACTORS = {name: np.array(row, np.float32) for name, row in json.loads(FACTORS_FILE.read_bytes()).items()}
+
+
+def text_weights(ids: Ids, kinds: Kinds, part_starts: Places) -> NDArray[np.int8]:
+    """For every token, from 0 to LEVELS."""
+    weights = np.full(len(ids), LEVELS, np.float32)
+    for name, classes in features(ids, kinds, part_starts).items():
+        weights *= _FACTORS[name].take(classes)
+    return np.rint(weights, out=weights).clip(max=LEVELS).astype(np.int8)
+
+
+def features(ids: Ids, kinds: Kinds, part_starts: Places) -> dict[str, Classes]:
+    """Each token's class under each factor."""
+    kind_and_rank = kinds * np.uint8(len(RANKS) + 1)
+    for rank in RANKS:
+        kind_and_rank += ids >= rank
+    repeated = _repeated_lengths(ids, part_starts)
+    repeats = repeated * np.uint8(LONGEST_REPEAT + 1) + np.roll(repeated, 1)
+    return {
+        "the token's kind and rank": kind_and_rank,
+        "the same of the token before": np.roll(kind_and_rank, 1),
+        "the kinds of both": kinds * np.uint8(16) + np.roll(kinds, 1),
+        "how much of both came before": repeats,
+        "the kind, and how much came before": kinds * np.uint8(LONGEST_REPEAT + 1) + repeated,
+    }
+
+
+def _repeated_lengths(ids: Ids, part_starts: Places) -> Classes:
+    """For each token, how many of the tokens that end with it came a little earlier in its part.
+
+    Hashes stand in for the tokens. A wrong guess costs a little power, and is the same in any batch.
+    """
+    lengths = np.zeros(len(ids), np.uint8)
+    overlap = _REACH + LONGEST_REPEAT
+    for first in range(0, len(ids), (1 << _CHUNK_BITS) - overlap):
+        start = max(first - overlap, 0)
+        chunk = ids[start : start + (1 << _CHUNK_BITS)]
+        edges = (part_starts - start).clip(0, len(chunk))
+        places = np.arange(len(chunk), dtype=np.int32)
+        tokens_before = places - np.repeat(edges[:-1], np.diff(edges)).astype(np.int32)
+
+        found = np.zeros(len(chunk), np.uint8)
+        hashes = np.zeros(len(chunk), np.uint32)
+        for back in range(min(LONGEST_REPEAT, len(chunk))):
+            hashes[back:] ^= chunk[: len(chunk) - back]
+            hashes *= _ODD
+            found += _distances(hashes) <= np.minimum(tokens_before - back, _REACH)
+        lengths[first : start + len(chunk)] = found[first - start :]
+    return lengths
+
+
+def _distances(hashes: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """How far back the high bits of each hash last occurred. It is beyond reach where they did not."""
+    low_bits = np.uint32((1 << _CHUNK_BITS) - 1)
+    tagged = hashes & ~low_bits | np.arange(len(hashes), dtype=np.uint32)
+    tagged.sort()
+    earlier, later = tagged[:-1], tagged[1:]
+    distances = np.full(len(hashes), low_bits, np.uint32)
+    distances[later & low_bits] = np.where(earlier ^ later <= low_bits, later - earlier, low_bits)
+    return distances

@@ -1,0 +1,92 @@
+"""What kind of token each id is, judged by its spelling. Weights and sentences both go by that."""
+
+from enum import IntEnum
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from dipmark_vllm.detect.texts import Ids
+
+Kinds = NDArray[np.uint8]
+
+_UNKNOWN = 255
+_STOPS = (".", "!", "?", "…")
+_UNSPACED_STOPS = ("。", "！", "？", "।", "؟")
+_CLOSERS = "\"'”’»)]*_"
+_TITLES = {"Mr", "Mrs", "Ms", "Dr", "St", "Jr", "Prof", "Sen", "Rep", "Gov", "vs"}
+_SHORT_WORD = 3
+
+
+class Kind(IntEnum):
+    # These follow a space.
+    SHORT_WORD = 0
+    WORD = 1
+    CAPITALISED_WORD = 2
+    SPACED_SYMBOL = 3
+    SPACE = 4
+    # These follow none.
+    LETTERS = 5
+    CAPITALISED_LETTERS = 6
+    DIGITS = 7
+    SYMBOL = 8
+    COMMA = 9
+    STOP = 10
+    UNSPACED_STOP = 11
+    LINE_BREAK = 12
+    # These may follow a space or not.
+    INITIAL = 13  # a full stop after it ends no sentence
+    UNCASED = 14  # such as Chinese, or some of a character's bytes
+
+
+def kinds_of(tokenizer: Tokenizer, ids: Ids) -> Kinds:
+    """Only the ids that turn up are decoded, as a whole vocabulary would delay a short text."""
+    known = _known_kinds(tokenizer)
+    kinds = known.take(ids, mode="clip")
+    is_new = kinds == _UNKNOWN
+    if not is_new.any():
+        return kinds
+    new = np.flatnonzero(np.bincount(ids[is_new]))
+    # Some tokenizers drop the space before a first token, so another one goes first.
+    first = tokenizer.encode("a", add_special_tokens=False).ids
+    before = len(tokenizer.decode(first))
+    spellings = tokenizer.decode_batch([[*first, token] for token in new.tolist()])
+    known[new] = [_kind(spelling[before:]) for spelling in spellings]
+    return known.take(ids, mode="clip")
+
+
+@lru_cache(16)
+def _known_kinds(tokenizer: Tokenizer) -> Kinds:
+    """The last entry stands for all ids beyond the vocabulary, which may be another key's."""
+    return np.append(np.full(tokenizer.get_vocab_size(), _UNKNOWN, np.uint8), np.uint8(Kind.UNCASED))
+
+
+def _kind(spelling: str) -> Kind:
+    bare = spelling.strip()
+    if "\n" in spelling:
+        return Kind.LINE_BREAK
+    if not bare:
+        return Kind.SPACE
+    if bare.rstrip(_CLOSERS).endswith(_STOPS):
+        return Kind.STOP
+    if bare.endswith(_UNSPACED_STOPS):
+        return Kind.UNSPACED_STOP
+
+    is_spaced = spelling[0].isspace()
+    first = bare[0]
+    if bare in _TITLES or (len(bare) == 1 and bare.isupper() and bare != "I"):
+        return Kind.INITIAL
+    if first.isupper():
+        return Kind.CAPITALISED_WORD if is_spaced else Kind.CAPITALISED_LETTERS
+    if first.islower() and is_spaced:
+        return Kind.SHORT_WORD if len(bare) <= _SHORT_WORD else Kind.WORD
+    if first.islower():
+        return Kind.LETTERS
+    if first.isalpha() or first == "\ufffd":
+        return Kind.UNCASED
+    if is_spaced:
+        return Kind.SPACED_SYMBOL
+    if first.isdigit():
+        return Kind.DIGITS
+    return Kind.COMMA if first == "," else Kind.SYMBOL
