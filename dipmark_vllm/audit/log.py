@@ -5,9 +5,11 @@ import os
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from dipmark_vllm.errors import DipmarkError
+
+Traffic = Literal["client", "probe", "server"]  # the last is the scoring of the server's own detector
 
 _LINE_START = b'{"time":'
 _MODE = 0o640  # its evidence would serve as a detector
@@ -27,6 +29,7 @@ class AuditRecord(NamedTuple):
     tokens: int
     log10_p: float | None  # by count, of the generated ids, under `key_id` alone
     detected: bool
+    traffic: Traffic = "client"
 
 
 def timestamp(seconds: float) -> str:

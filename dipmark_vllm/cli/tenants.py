@@ -37,6 +37,21 @@ def add(
     show_api_key(name, api_key)
 
 
+@tenants.command()
+def probe(
+    name: NameArgument,
+    config: ConfigOption = None,
+    keep_old: Annotated[bool, typer.Option("--keep-old", help="Leave its earlier probes valid.")] = False,
+) -> None:
+    """Print an API key for a probe, such as the canary, in place of the tenant's earlier probes.
+
+    Its requests get that tenant's policy and key. The audit log and the metrics count them apart.
+    """
+    from dipmark_vllm.keys.holders import add_probe
+
+    show_api_key(f"a probe of {name}", add_probe(config_path(config), name, keep_old=keep_old))
+
+
 @tenants.command("list")
 def list_tenants(config: ConfigOption = None, as_json: JsonRowsOption = False) -> None:
     """Show each tenant's policy and active keys, and whether it is revoked."""

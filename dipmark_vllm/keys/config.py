@@ -124,6 +124,7 @@ class Tenant(_Table):
     revoked: bool = False  # the digests stay, so that their holder can be told why she is refused
     policy: Policy | None = None
     api_key_sha256: list[Digest] = []  # without any, it is served only through the gateway
+    probe_sha256: list[Digest] = []  # those of `api_key_sha256` whose requests are counted apart
 
 
 class Analyst(_Table):

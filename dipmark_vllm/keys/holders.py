@@ -27,16 +27,32 @@ def add_analyst(path: Path, name: str, texts_per_hour: int) -> str:
 
 
 def renew(path: Path, section: Section, name: str, *, keep_old: bool) -> str:
-    """Returns a new API key for a tenant or an analyst."""
+    """Returns a new API key for a tenant or an analyst. A probe's stays valid, unless it was revoked."""
     api_key = new_api_key()
     with editing(path) as (_, draft):
         _require_name(draft, section, name)
         table = draft.table(section, name)
         was_revoked = table.get("revoked", False)
-        kept = table.get("api_key_sha256", []) if keep_old and not was_revoked else []
+        valid = [] if was_revoked else table.get("api_key_sha256", [])
+        kept = [digest for digest in valid if keep_old or digest in table.get("probe_sha256", [])]
         table["api_key_sha256"] = [*kept, digest_of(api_key)]
         if was_revoked:
             del table["revoked"]
+    return api_key
+
+
+def add_probe(path: Path, name: str, *, keep_old: bool) -> str:
+    """Returns a new API key of that tenant, marked as a probe's."""
+    api_key = new_api_key()
+    with editing(path) as (config, draft):
+        _require_name(draft, "tenants", name)
+        tenant = config.tenants[name]
+        if tenant.revoked:
+            raise ConfigError(f"{name} is revoked. `dipmark tenants renew {name}` lets it in again.")
+        kept = [digest for digest in tenant.api_key_sha256 if keep_old or digest not in tenant.probe_sha256]
+        table = draft.table("tenants", name)
+        table["api_key_sha256"] = [*kept, digest_of(api_key)]
+        table["probe_sha256"] = [*(each for each in kept if each in tenant.probe_sha256), digest_of(api_key)]
     return api_key
 
 

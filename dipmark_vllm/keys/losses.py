@@ -10,7 +10,7 @@ from dipmark_vllm.keys.config import Analyst, Key, KeyConfig, Tenant
 from dipmark_vllm.keys.pieces import SECTIONS, Place, Tables
 
 _KEY_FIELDS = ("tenant", "scheme", "window", "layers", "alpha", "gamma", "tokenizer_fingerprint")
-_HOLDER_FIELDS = ("policy", "texts_per_hour", "api_key_sha256")
+_HOLDER_FIELDS = ("policy", "texts_per_hour", "api_key_sha256", "probe_sha256")
 
 
 @dataclass

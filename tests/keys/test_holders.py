@@ -1,10 +1,12 @@
 import json
 
 import pytest
+from starlette.datastructures import Headers
 
 from dipmark_vllm.keys.access import digest_of, names_by_digest
 from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.keys.holders import renew, revoke
+from dipmark_vllm.plugin.front.access import Access
 
 
 @pytest.mark.parametrize("section", ["tenants", "analysts"])
@@ -45,3 +47,22 @@ def test_a_hand_written_table_is_revoked_and_renewed(path, table):
     renew(path, "tenants", "acme", keep_old=False)
     assert not KeyConfig.load(path).tenants["acme"].revoked
     assert "# ours" in path.read_text()
+
+
+def test_a_probes_key_outlasts_a_renewal_and_not_a_revocation(path, run):
+    def command(*words):
+        return run("tenants", *words, "acme", "--config", path)[1].strip()
+
+    def kinds(*api_keys):
+        config = KeyConfig.load(path)
+        senders = [Access([]).identify(Headers({"X-Api-Key": key}), config) for key in api_keys]
+        return [None if each.refusal else (each.tenant, each.is_probe) for each in senders]
+
+    as_client, as_probe = ("acme", False), ("acme", True)
+    client, first, second = command("add"), command("probe"), command("probe", "--keep-old")
+    assert kinds(client, first, second) == [as_client, as_probe, as_probe]
+    third, renewed = command("probe"), command("renew")
+    assert kinds(client, first, second, third, renewed) == [None, None, None, as_probe, as_client]
+    command("revoke")
+    assert command("probe") == ""
+    assert kinds(third, command("renew")) == [None, as_client]

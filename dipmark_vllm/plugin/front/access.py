@@ -22,6 +22,7 @@ _NOT_FOR_TENANTS = Refusal(
 class Sender(NamedTuple):
     tenant: str | None = None  # None for the operator, who holds one of vLLM's own API keys
     refusal: Refusal | None = None  # why it is not let in
+    is_probe: bool = False  # only its API key can say so
 
     def refusal_at(self, path: str) -> Refusal | None:
         """Rights are lists, so a route that a newer vLLM adds is the operator's alone."""
@@ -46,7 +47,8 @@ class Access:
         # Anthropic's clients send their key in the second header.
         digest = digest_of(bearer_token(headers.get("Authorization", "")) or headers.get("X-Api-Key", ""))
         if digest in self._tenant_by_digest:
-            return _tenant(self._tenant_by_digest[digest], config)
+            name = self._tenant_by_digest[digest]
+            return _tenant(name, config)._replace(is_probe=digest in config.tenants[name].probe_sha256)
         if digest not in self._operator_digests:
             return Sender(refusal=_UNKNOWN)
 

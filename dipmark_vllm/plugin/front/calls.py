@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from dipmark_vllm.audit.log import Traffic
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.plugin.deciding.decision import Decision, Refusal
 from dipmark_vllm.plugin.deciding.policy import Caller
@@ -21,6 +22,7 @@ class Call:
     keyring: Keyring  # as it stood on arrival, so that one response has one key
     path: str
     tenant: str | None = None
+    traffic: Traffic = "client"
     sender_refusal: Refusal | None = None  # why its sender may not generate
     body: list[bytes] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)

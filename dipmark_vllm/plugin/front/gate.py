@@ -14,7 +14,7 @@ from vllm.sampling_params import RequestOutputKind
 
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.plugin.deciding import policy
-from dipmark_vllm.plugin.deciding.decision import Decision, Outcome, Refusal, stamp
+from dipmark_vllm.plugin.deciding.decision import Decision, Outcome, Refusal, final_decision, stamp
 from dipmark_vllm.plugin.front.calls import Call, current_call
 from dipmark_vllm.plugin.front.recorder import Entry, Recorder
 from dipmark_vllm.plugin.vllm_internals.server import EngineClient, Outputs, adapter_in
@@ -46,9 +46,10 @@ class Gate:
         stamp(own_params, replace(decision, is_final=True))
         outputs = self._generate(prompt, own_params, request_id, **options)
         is_delta = sampling_params.output_kind == RequestOutputKind.DELTA
-        return self._recorded(
-            outputs, Entry(request_id, call.tenant, model, decision, call.keyring), is_delta
-        )
+        # No request can carry a final decision, so one that comes with it is the server's own.
+        traffic = "server" if final_decision(sampling_params) else call.traffic
+        entry = Entry(request_id, call.tenant, model, decision, call.keyring, traffic)
+        return self._recorded(outputs, entry, is_delta)
 
     async def add_request(self, request_id: str, *arguments: Any, **options: Any) -> Any:
         """vLLM's own validation happens in here, and a stream's headers wait for it."""
@@ -65,9 +66,8 @@ class Gate:
             call.settled.set()
 
     def record_refusal(self, call: Call, refusal: Refusal, request_id: str | None = None) -> None:
-        entry = Entry(
-            request_id, call.tenant, self._model, Decision(Outcome.REFUSED, refusal.reason), call.keyring
-        )
+        decision = Decision(Outcome.REFUSED, refusal.reason)
+        entry = Entry(request_id, call.tenant, self._model, decision, call.keyring, call.traffic)
         self._recorder.count(entry)
         self._recorder.finish(entry)
 

@@ -3,7 +3,9 @@
 from prometheus_client import Counter, Gauge, Histogram
 
 REQUESTS = Counter(
-    "dipmark_requests", "Requests, by what became of the watermark.", ["outcome", "key_id", "tenant"]
+    "dipmark_requests",
+    "Requests, by what became of the watermark.",
+    ["outcome", "key_id", "tenant", "traffic"],
 )
 TOKENS = Counter("dipmark_tokens", "Tokens of marked replies, marked or skipped by the history.", ["outcome"])
 GREEN = Counter("dipmark_green", "Green outcomes in marked replies.")

@@ -75,7 +75,8 @@ class Receipts:
 
     def _admit(self, call: Call, scope: Scope) -> Refusal | None:
         sender = self._access.identify(Headers(scope=scope), call.keyring.config)
-        call.tenant, call.sender_refusal = sender
+        call.tenant, call.sender_refusal = sender.tenant, sender.refusal
+        call.traffic = "probe" if sender.is_probe else "client"
         refusal = sender.refusal_at(call.path)
         # vLLM's own check comes next, and knows only its own keys.
         if sender.refusal is None and refusal is None and self._operator_keys:

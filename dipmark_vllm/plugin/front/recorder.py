@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dipmark_vllm.audit.log import AuditLog, AuditRecord, timestamp
+from dipmark_vllm.audit.log import AuditLog, AuditRecord, Traffic, timestamp
 from dipmark_vllm.detect.evidence import count_evidence
 from dipmark_vllm.detect.texts import batched
 from dipmark_vllm.keys.keyring import Keyring
@@ -36,6 +36,7 @@ class Entry:
     model: str
     decision: Decision
     keyring: Keyring
+    traffic: Traffic = "client"
 
 
 class _Reply(NamedTuple):
@@ -54,15 +55,16 @@ class Recorder:
         self._thread.start()
         # A series that starts at zero has a rate.
         for outcome in (Outcome.OPTED_OUT, Outcome.UNMARKABLE, Outcome.SCORING, Outcome.REFUSED):
-            metrics.REQUESTS.labels(outcome.value, "", "")
+            metrics.REQUESTS.labels(outcome.value, "", "", "client")
         for tenant, key_id in keyring.active.items():
-            metrics.REQUESTS.labels(Outcome.MARKED.value, key_id, tenant or "")
+            metrics.REQUESTS.labels(Outcome.MARKED.value, key_id, tenant or "", "client")
         self._marked_tokens = metrics.TOKENS.labels("marked")
         self._skipped_tokens = metrics.TOKENS.labels("skipped")
 
     def count(self, entry: Entry) -> None:
         decision = entry.decision
-        metrics.REQUESTS.labels(decision.outcome.value, decision.key_id or "", entry.tenant or "").inc()
+        labels = decision.outcome.value, decision.key_id or "", entry.tenant or "", entry.traffic
+        metrics.REQUESTS.labels(*labels).inc()
 
     def finish(self, entry: Entry, replies: Mapping[int, Sequence[int]] | None = None) -> None:
         if self._audit_log is not None or entry.decision.outcome == Outcome.MARKED:
@@ -146,4 +148,5 @@ def _audit_record(reply: _Reply, log10_p: float | None) -> AuditRecord:
         tokens=len(reply.token_ids),
         log10_p=None if log10_p is None else round(log10_p, 2),
         detected=log10_p is not None and log10_p <= math.log10(threshold),
+        traffic=entry.traffic,
     )
