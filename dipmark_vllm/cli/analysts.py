@@ -1,5 +1,6 @@
 """`dipmark analysts`: the people who may ask the verifier."""
 
+import re
 from typing import Annotated
 
 import typer
@@ -13,23 +14,38 @@ from dipmark_vllm.cli.holders import (
 )
 from dipmark_vllm.cli.listing import JsonRowsOption, print_rows
 from dipmark_vllm.cli.options import ConfigOption
-from dipmark_vllm.keys.config import DEFAULT_TEXTS_PER_HOUR, KeyConfig, config_path
+from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.keys.config import DEFAULT_TEXTS_PER_HOUR, KeyConfig, RateLimit, config_path
 
-analysts = typer.Typer(no_args_is_help=True, help="Give and revoke API keys for the verifier.")
+analysts = typer.Typer(no_args_is_help=True, help="Give, limit and revoke API keys for the verifier.")
 
 
 @analysts.command()
 def add(
     name: NameArgument,
     config: ConfigOption = None,
-    texts_per_hour: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Its rate limit.")
-    ] = DEFAULT_TEXTS_PER_HOUR,
+    texts_per_hour: Annotated[str, typer.Option(metavar="N|unlimited", help="Its rate limit.")] = str(
+        DEFAULT_TEXTS_PER_HOUR
+    ),
 ) -> None:
     """Add an analyst, and print the API key. From then on, the verifier needs one on loopback too."""
     from dipmark_vllm.keys.holders import add_analyst
 
-    show_api_key(name, add_analyst(config_path(config), name, texts_per_hour))
+    show_api_key(name, add_analyst(config_path(config), name, _rate_limit(texts_per_hour)))
+
+
+@analysts.command()
+def limit(
+    name: NameArgument,
+    texts_per_hour: Annotated[str, typer.Argument(metavar="N|unlimited", hidden=True)],
+    config: ConfigOption = None,
+) -> None:
+    """Set an analyst's rate limit to N texts an hour, or lift it. The API key stays as it is."""
+    from dipmark_vllm.keys.holders import set_rate_limit
+
+    rate_limit = _rate_limit(texts_per_hour)
+    set_rate_limit(config_path(config), name, rate_limit)
+    print(f"{name} may now check {rate_limit} texts an hour. Running verifiers follow at once.")
 
 
 @analysts.command("list")
@@ -43,6 +59,14 @@ def list_analysts(config: ConfigOption = None, as_json: JsonRowsOption = False) 
 
 
 add_common_commands(analysts, "analysts")
+
+
+def _rate_limit(typed: str) -> RateLimit:
+    if typed == "unlimited":
+        return "unlimited"
+    if not re.fullmatch(r"[1-9][0-9]{0,17}", typed):
+        raise DipmarkError("A rate limit is a whole number from 1 up, or the word unlimited.")
+    return int(typed)
 
 
 def register(app: typer.Typer) -> None:

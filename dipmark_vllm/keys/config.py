@@ -31,6 +31,7 @@ KEYGEN_HINT = "Make one with `dipmark keygen --tokenizer MODEL`."
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 MAX_CONFIG_BYTES = 16 << 20  # about 50,000 keys
 
+RateLimit = int | Literal["unlimited"]
 Policy = Literal["default-on", "default-off", "always", "required"]
 State = Literal["active", "standby", "retired"]
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]  # of a key, a tenant or an analyst
@@ -132,7 +133,15 @@ class Analyst(_Table):
 
     revoked: bool = False
     api_key_sha256: list[Digest] = []
-    texts_per_hour: int = Field(DEFAULT_TEXTS_PER_HOUR, ge=1)
+    texts_per_hour: RateLimit = DEFAULT_TEXTS_PER_HOUR
+
+    @field_validator("texts_per_hour", mode="before")
+    @classmethod
+    def _is_a_rate_limit(cls, value: object) -> object:
+        """The union's own error would name each of its members as a field."""
+        if value == "unlimited" or (type(value) is int and value >= 1):
+            return value
+        raise ValueError('must be a whole number from 1 up, or "unlimited"')
 
 
 class KeyConfig(_Table):

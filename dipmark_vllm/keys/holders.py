@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from dipmark_vllm.errors import ConfigError
 from dipmark_vllm.keys.access import digest_of, new_api_key
-from dipmark_vllm.keys.config import Policy
+from dipmark_vllm.keys.config import Policy, RateLimit
 from dipmark_vllm.keys.editing import Draft, editing
 from dipmark_vllm.keys.edits import NewKey, add_keys_to, check_name
 
@@ -20,10 +20,16 @@ def add_tenant(path: Path, name: str, policy: Policy | None, *, own_key: bool) -
     return api_key, key_ids
 
 
-def add_analyst(path: Path, name: str, texts_per_hour: int) -> str:
+def add_analyst(path: Path, name: str, texts_per_hour: RateLimit) -> str:
     """Returns the analyst's API key, which is stored nowhere."""
     with editing(path) as (_, draft):
         return _add(draft, "analysts", name, {"texts_per_hour": texts_per_hour})
+
+
+def set_rate_limit(path: Path, name: str, texts_per_hour: RateLimit) -> None:
+    with editing(path) as (_, draft):
+        _require_name(draft, "analysts", name)
+        draft.table("analysts", name)["texts_per_hour"] = texts_per_hour
 
 
 def renew(path: Path, section: Section, name: str, *, keep_old: bool) -> str:

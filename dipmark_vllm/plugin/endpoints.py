@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from dipmark_vllm.plugin.front.live_keys import LiveKeys
     from dipmark_vllm.plugin.front.recorder import Recorder
 
-_DETECTOR_PATHS = (paths.DETECT, paths.KEYS, paths.PUBLIC_KEYS)
+_DETECTOR_PATHS = (paths.DETECT, paths.PLAIN_DETECT, paths.KEYS, paths.PUBLIC_KEYS)
 
 
 class Endpoints:

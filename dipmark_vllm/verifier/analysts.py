@@ -45,7 +45,7 @@ class Door:
             analyst = config.analysts[name]
             if analyst.revoked:
                 raise _unauthorized("this API key was revoked; ask the verifier's operator for a new one")
-            return Caller(name, analyst.texts_per_hour)
+            return Caller(name, None if analyst.texts_per_hour == "unlimited" else analyst.texts_per_hour)
         opens_locally = digest in self._local and not config.analysts and not _is_relayed(request)
         if digest in self._shared or opens_locally:
             return Caller("(shared key)")

@@ -67,6 +67,16 @@ class Check:
             raise HTTPException(503, error) if error == _MODEL_FAILED else DipmarkError(error)
         return answers[0]
 
+    def as_plain_json(self) -> Any:
+        """The whole result stays, so that nothing which qualifies `is_watermarked` is lost."""
+        result = self.as_json()
+        return {
+            "score": result["z_score"],
+            "num_scored_tokens": result["scored_tokens"],
+            "is_watermarked": result["verdict"] == "watermarked",
+            **result,
+        }
+
     def as_sections(self) -> Any:
         sections: list[Section] = []
         gatherer = Gatherer(sections.append)

@@ -51,6 +51,12 @@ class Query(Options):
         return self
 
 
+class PlainQuery(BaseModel):
+    """The request of vLLM's example detector, which ignores other fields."""
+
+    text: str
+
+
 class Form(Options):
     """The fields beside the files."""
 
@@ -101,7 +107,16 @@ class Job:
 def parse_job(body: bytes, content_type: str, abandoned: threading.Event) -> Job:
     is_upload = content_type.startswith("multipart/")
     try:
-        return _upload(body, content_type, abandoned) if is_upload else _json_job(body)
+        if is_upload:
+            return _upload(body, content_type, abandoned)
+        return _job_of(Query.model_validate(_json_in(body)))
+    except ValidationError as error:
+        raise DipmarkError(first_problem(error)) from None
+
+
+def parse_plain_job(body: bytes) -> Job:
+    try:
+        return _job_of(Query(text=PlainQuery.model_validate(_json_in(body)).text))
     except ValidationError as error:
         raise DipmarkError(first_problem(error)) from None
 
@@ -118,12 +133,14 @@ def first_problem(error: ValidationError) -> str:
     return ": ".join([*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")])
 
 
-def _json_job(body: bytes) -> Job:
+def _json_in(body: bytes) -> Any:
     try:
-        fields = json.loads(body)
+        return json.loads(body)
     except (ValueError, RecursionError) as error:
         raise DipmarkError(f"the body is not valid JSON: {error}") from None
-    query = Query.model_validate(fields)
+
+
+def _job_of(query: Query) -> Job:
     if query.texts is not None:
         _check_count(len(query.texts))
         batch = [_submission(item, f"texts[{place}]", query) for place, item in enumerate(query.texts)]

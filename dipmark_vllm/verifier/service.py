@@ -13,6 +13,7 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from dipmark_vllm.detect import Detection
+from dipmark_vllm.detect.result import Verdict
 from dipmark_vllm.display import printable
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.report import pages
@@ -21,7 +22,7 @@ from dipmark_vllm.verifier import paths
 from dipmark_vllm.verifier.allowance import Bill, Ledger
 from dipmark_vllm.verifier.check import Check
 from dipmark_vllm.verifier.intake import MAX_BODY_BYTES, Intake
-from dipmark_vllm.verifier.queries import Query, first_problem, parse_job
+from dipmark_vllm.verifier.queries import PlainQuery, Query, first_problem, parse_job, parse_plain_job
 from dipmark_vllm.verifier.state import Verifier
 
 logger = logging.getLogger("dipmark.verifier")
@@ -38,6 +39,17 @@ class Failure(BaseModel):
 
 class Results(BaseModel):
     results: list[Detection | Failure]
+
+
+class PlainResult(BaseModel, extra="allow"):
+    """The answer of vLLM's example detector. The other fields of a `Detection` come with it."""
+
+    score: float
+    p_value: float
+    num_scored_tokens: int
+    is_watermarked: bool
+    verdict: Verdict
+    warnings: list[str]
 
 
 _FILES = {
@@ -64,6 +76,11 @@ _DESCRIPTION: dict[str, Any] = {
         429: {"description": "Past the analyst's rate limit"},
         503: {"description": "Busy, or the model failed"},
     },
+}
+_PLAIN_BODY = {"required": True, "content": {"application/json": {"schema": PlainQuery.model_json_schema()}}}
+_PLAIN_DESCRIPTION = _DESCRIPTION | {
+    "response_model": PlainResult,
+    "openapi_extra": {"requestBody": _PLAIN_BODY},
 }
 
 
@@ -107,6 +124,15 @@ def verifier_app(verifier: Verifier) -> FastAPI:
     async def detect(request: Request) -> Response:
         """Check one text, a batch, or uploaded files. A bad record gets `error`, and the rest go on."""
         return await check(request, Check.as_json)
+
+    @app.post(paths.PLAIN_DETECT, **_PLAIN_DESCRIPTION)
+    async def plain_detect(request: Request) -> Response:
+        """Check one text, for a client of vLLM's example detector."""
+
+        def work(bill: Bill, body: bytes, abandoned: threading.Event) -> Response:
+            return _json(Check(verifier, bill, parse_plain_job(body), abandoned).as_plain_json())
+
+        return await serve(request, work)
 
     @app.post(paths.REPORT, include_in_schema=False)
     async def sections(request: Request) -> Response:

@@ -10,7 +10,7 @@ from dipmark_vllm.keys import holders
 from dipmark_vllm.reading import sandbox
 from dipmark_vllm.verifier.allowance import CHARACTERS_A_TEXT, Allowance, Bill
 from dipmark_vllm.verifier.intake import Lane
-from dipmark_vllm.verifier.paths import DETECT, SUMMARY
+from dipmark_vllm.verifier.paths import DETECT, PLAIN_DETECT, SUMMARY
 from tests.samples import MARKED, parsed
 from tests.verifier.running import FlakyModel, bearer, client_for
 
@@ -58,6 +58,26 @@ def test_the_rate_limit_counts_texts_and_their_length_for_each_analyst(config_fi
 )
 def test_all_that_is_scored_or_read_counts(config_file, detector, query):
     assert analyst(config_file, 3, model=FlakyModel(detector)).post(DETECT, json=query).status_code == 413
+
+
+def test_both_routes_draw_on_one_allowance_which_can_be_lifted_for_one_analyst(config_file, run):
+    ada, bo = (bearer(holders.add_analyst(config_file, name, 2)) for name in ("ada", "bo"))
+    client = client_for(config_file)
+
+    def statuses(headers):
+        paths = DETECT, PLAIN_DETECT, PLAIN_DETECT
+        return [client.post(path, json={"text": "a"}, headers=headers).status_code for path in paths]
+
+    def limit(*arguments):
+        status = run("analysts", "limit", *arguments, "--config", config_file)[0]
+        client.verifier.refresh()
+        return status
+
+    assert [statuses(each) for each in ({}, ada, bo)] == [[401] * 3, [200, 200, 429], [200, 200, 429]]
+    assert limit("ada", "unlimited") == 0
+    assert [statuses(ada), statuses(bo)] == [[200] * 3, [429] * 3]
+    assert [limit("ada", "0"), limit("ada", "none"), limit("nobody", "5"), limit("ada", "1")] == [2, 2, 2, 0]
+    assert statuses(ada) == [429] * 3
 
 
 def test_an_analyst_at_her_limit_takes_no_lane(config_file, monkeypatch):

@@ -1,7 +1,9 @@
 """The verifier's routes, and who may use them."""
 
+import math
 import socket
 
+import httpx
 import pytest
 
 from benchmarks.processes import verifier
@@ -10,7 +12,7 @@ from dipmark_vllm.keys.edits import add_keys
 from dipmark_vllm.reading.reader import Reader
 from dipmark_vllm.verifier import intake, queries
 from dipmark_vllm.verifier.analysts import Door
-from dipmark_vllm.verifier.paths import DETECT, KEYS, REPORT
+from dipmark_vllm.verifier.paths import DETECT, KEYS, PLAIN_DETECT, REPORT
 from tests.samples import HUMAN, JOURNEYS, MARKED, parsed
 from tests.support import wait_for
 from tests.verifier.running import bearer, client_for
@@ -27,6 +29,31 @@ def test_one_text_and_a_batch(client, detector):
     results = client.post(DETECT, json={"texts": [HUMAN, [-1], [1, 2]]}).json()["results"]
     assert [result.get("verdict") for result in results] == ["not_detected", None, "too_short"]
     assert "token_ids" in str(client.get("/openapi.json").json()["paths"][DETECT])
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict"), [(MARKED, "watermarked"), (HUMAN, "not_detected"), ("", "too_short")], ids=range(3)
+)
+def test_a_client_of_vllms_example_detector_gets_its_fields(client, detector, text, verdict):
+    answer = client.post(PLAIN_DETECT, json={"text": text, "ignored": 1}).json()
+    own = detector.detect(text)
+    theirs = {"score": own.z_score, "num_scored_tokens": own.scored_tokens}
+    assert answer == {**own.to_dict(), **theirs, "is_watermarked": verdict == "watermarked"}
+    assert answer["verdict"] == verdict and math.isfinite(answer["score"])
+
+
+@pytest.mark.parametrize("body", [b"{", b"[]", b"{}", b'{"text": null}', b'{"texts": ["a"]}'])
+def test_the_plain_route_refuses_anything_but_one_text(client, body):
+    assert client.post(PLAIN_DETECT, content=body).status_code == 400
+
+
+@pytest.mark.slow
+def test_the_server_answers_with_every_field_of_vllms_own_detector(server):
+    from vllm.v1.watermarking.detector import WatermarkDetection
+
+    answer = httpx.post(server.url + PLAIN_DETECT, json={"text": "A few words."}, timeout=300).json()
+    types = WatermarkDetection.__annotations__
+    assert {name: type(answer[name]) for name in types} == types
 
 
 def test_each_uploaded_file_gets_its_own_result(client):
