@@ -116,7 +116,7 @@ def parse_job(body: bytes, content_type: str, abandoned: threading.Event) -> Job
 
 def parse_plain_job(body: bytes) -> Job:
     try:
-        return _job_of(Query(text=PlainQuery.model_validate(_json_in(body)).text))
+        return _job_of(Query.model_validate(PlainQuery.model_validate(_json_in(body)).model_dump()))
     except ValidationError as error:
         raise DipmarkError(first_problem(error)) from None
 

@@ -78,7 +78,7 @@ _DESCRIPTION: dict[str, Any] = {
     },
 }
 _PLAIN_BODY = {"required": True, "content": {"application/json": {"schema": PlainQuery.model_json_schema()}}}
-_PLAIN_DESCRIPTION = _DESCRIPTION | {
+_PLAIN_DESCRIPTION: dict[str, Any] = _DESCRIPTION | {
     "response_model": PlainResult,
     "openapi_extra": {"requestBody": _PLAIN_BODY},
 }
