@@ -1,1 +1,1 @@
-"""The audit log: what became of each reply, and sums of it."""
+"""The audit log: what became of each reply, sums of it, and the search for a reply's request."""

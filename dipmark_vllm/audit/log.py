@@ -12,6 +12,7 @@ from dipmark_vllm.errors import DipmarkError
 Traffic = Literal["client", "probe", "server"]  # the last is the scoring of the server's own detector
 
 _LINE_START = b'{"time":'
+_HEAD_BYTES = 1 << 16
 _MODE = 0o640  # its evidence would serve as a detector
 
 
@@ -30,6 +31,7 @@ class AuditRecord(NamedTuple):
     log10_p: float | None  # by count, of the generated ids, under `key_id` alone
     detected: bool
     traffic: Traffic = "client"
+    fingerprints: str | None = None
 
 
 def timestamp(seconds: float) -> str:
@@ -46,10 +48,10 @@ class AuditLog:
         self._path = path
         try:
             with open(self._open(), "rb", buffering=0) as file:
-                start = file.read(len(_LINE_START)) if path.is_file() else b""
+                start = file.read(_HEAD_BYTES) if path.is_file() else b""
         except OSError as error:
             raise DipmarkError(f"Cannot write the audit log {path}: {error.strerror}") from None
-        if not _LINE_START.startswith(start):
+        if not _starts_a_log(start):
             raise DipmarkError(
                 f"{path} is not an audit log, and appending to it would spoil it. Name another."
             )
@@ -73,6 +75,14 @@ class AuditLog:
 
     def _open(self) -> int:
         return os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, _MODE)
+
+
+def _starts_a_log(head: bytes) -> bool:
+    """A full disk can cut the first writes at any byte, and a crash can leave zeros in their place."""
+    for line in head.replace(b"\0", b"").split(b"\n"):
+        if not _LINE_START.startswith(line):
+            return line.startswith(_LINE_START)
+    return True
 
 
 def _ends_a_line(descriptor: int) -> bool:

@@ -1,65 +1,81 @@
-"""An audit log, summed up by day and tenant."""
+"""An audit log, summed up by day and tenant. Clients' traffic is never added to any other."""
 
-import gzip
-import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
+from datetime import UTC
 from typing import Any
 
-from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.audit.lines import Line, traffic_of
+from dipmark_vllm.audit.log import Traffic
 
 LONG_REPLY = 200  # tokens, above which a reply is expected to be detectable
+EVERY_TENANT = "(all)"  # no tenant can have this name
+
+_COUNTS = ("tokens", "marked_tokens", "detected_tokens", "long_replies", "long_marked", "long_detected")
+_SHARES = {
+    "detected_token_share": ("detected_tokens", "tokens"),
+    "marked_token_share": ("marked_tokens", "tokens"),
+    "detected_share": ("long_detected", "long_replies"),
+    "marked_share": ("long_marked", "long_replies"),
+}
 
 
 @dataclass
 class Sums:
-    day: str  # in UTC
+    traffic: Traffic
+    day: str | None  # in UTC; a total has none
     tenant: str | None
     outcomes: Counter[str] = field(default_factory=Counter)
-    long_replies: int = 0
-    long_marked: int = 0
-    long_detected: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
 
-    def add(self, outcome: str, tokens: int, is_detected: bool) -> None:
-        self.outcomes[outcome] += 1
+    def add(self, line: Line) -> None:
+        tokens, is_marked, is_detected = line["tokens"], line["outcome"] == "marked", line["detected"]
+        self.outcomes[line["outcome"]] += 1
+        self.counts["tokens"] += tokens
+        self.counts["marked_tokens"] += tokens * is_marked
+        self.counts["detected_tokens"] += tokens * is_detected
         if tokens > LONG_REPLY:
-            self.long_replies += 1
-            self.long_marked += outcome == "marked"
-            self.long_detected += is_detected
+            self.counts["long_replies"] += 1
+            self.counts["long_marked"] += is_marked
+            self.counts["long_detected"] += is_detected
 
     def to_dict(self) -> dict[str, Any]:
-        shares = {"marked_share": self.long_marked, "detected_share": self.long_detected}
-        return vars(self) | {
-            name: count / self.long_replies if self.long_replies else None for name, count in shares.items()
+        counts, refused = self.counts, self.outcomes["refused"]
+        return {
+            "day": self.day,
+            "tenant": self.tenant,
+            "traffic": self.traffic,
+            "replies": self.outcomes.total() - refused,
+            "refused": refused,
+            "outcomes": self.outcomes,
+            **{name: counts[name] for name in _COUNTS},
+            **{
+                name: counts[part] / counts[whole] if counts[whole] else None
+                for name, (part, whole) in _SHARES.items()
+            },
         }
 
 
-def sum_up(paths: Iterable[Path]) -> tuple[list[Sums], list[str]]:
-    """The sums, and the place of each line that is not a record."""
-    sums: dict[tuple[str, str], Sums] = {}
-    bad_lines = []
-    for path in paths:
-        for number, line in enumerate(_lines(path), 1):
-            if line.isspace():
-                continue
-            try:
-                record = json.loads(line)
-                day, tenant = str(record["time"])[:10], str(record["tenant"] or "")
-                fields = str(record["outcome"]), int(record["tokens"]), record["detected"] is True
-            except (ValueError, KeyError, TypeError, RecursionError):
-                bad_lines.append(f"{path}, line {number}")
-                continue
-            sums.setdefault((day, tenant), Sums(day, tenant or None)).add(*fields)
-    return [sums[key] for key in sorted(sums)], bad_lines
+def sum_up(lines: Iterable[Line]) -> list[Sums]:
+    """By traffic, day and tenant, in that order."""
+    sums: dict[tuple[Traffic, str, str], Sums] = {}
+    for line in lines:
+        key = traffic_of(line), line["time"].astimezone(UTC).date().isoformat(), line["tenant"] or ""
+        if key not in sums:
+            sums[key] = Sums(key[0], key[1], key[2] or None)
+        sums[key].add(line)
+    return [sums[key] for key in sorted(sums)]
 
 
-def _lines(path: Path) -> Iterator[str]:
-    """Rotated logs are often compressed."""
-    opener: Any = gzip.open if path.suffix == ".gz" else open
-    try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
-            yield from file
-    except (OSError, EOFError) as error:
-        raise DipmarkError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+def totals(daily: Iterable[Sums]) -> list[Sums]:
+    """For each kind of traffic, every tenant's total, and then their sum."""
+    sums: dict[tuple[Traffic, str | None], Sums] = {}
+    for day in daily:
+        for tenant in (day.tenant, EVERY_TENANT):
+            total = sums.setdefault((day.traffic, tenant), Sums(day.traffic, None, tenant))
+            total.outcomes += day.outcomes
+            total.counts += day.counts
+    return sorted(
+        sums.values(), key=lambda each: (each.traffic, each.tenant == EVERY_TENANT, each.tenant or "")
+    )

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -31,9 +32,20 @@ SigningKeyOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", show_default="CONFIG.signing-key", help="The key that signs results."),
 ]
+AuditSecretOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", show_default="CONFIG.audit-secret", help="The fingerprints' secret."),
+]
 
 
 def model_choice(with_model: str | None, no_model: bool) -> str | Literal[False] | None:
     if with_model is not None and no_model:
         raise DipmarkError("Give --with-model or --no-model, not both.")
     return False if no_model else with_model
+
+
+def audit_secret_file(named: Path | None, config: Path | None) -> Path:
+    from dipmark_vllm.keys.config import config_path
+    from dipmark_vllm.plugin.variables import AUDIT_SECRET_VARIABLE
+
+    return Path(named or os.environ.get(AUDIT_SECRET_VARIABLE) or f"{config_path(config)}.audit-secret")

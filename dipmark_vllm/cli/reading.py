@@ -107,7 +107,7 @@ def _key_files(config: Path | None) -> list[Path]:
     files = [Path("dipmark.toml")]
     with suppress(ConfigError):
         path = config_path(config)
-        companions = ("", ".lock", ".signing-key", ".signing-key.lock")
+        companions = ("", ".lock", ".signing-key", ".signing-key.lock", ".audit-secret", ".audit-secret.lock")
         files += [Path(f"{name}{suffix}") for name in (path, path.resolve()) for suffix in companions]
         files += [file for named in KeyConfig.load(path).files() for file in files_under(named)]
     return files

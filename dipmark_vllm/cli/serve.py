@@ -6,7 +6,13 @@ from typing import Annotated
 
 import typer
 
-from dipmark_vllm.cli.options import ConfigOption, NoModelOption, SigningKeyOption
+from dipmark_vllm.cli.options import (
+    AuditSecretOption,
+    ConfigOption,
+    NoModelOption,
+    SigningKeyOption,
+    audit_secret_file,
+)
 from dipmark_vllm.errors import DipmarkError
 
 
@@ -23,6 +29,13 @@ def serve(
         Path | None,
         typer.Option(metavar="FILE", help="Append a line of JSON for each reply.", show_default=False),
     ] = None,
+    audit_fingerprints: Annotated[
+        bool,
+        typer.Option(
+            "--audit-fingerprints", help="Log each reply's fingerprints, for `dipmark audit --find`."
+        ),
+    ] = False,
+    audit_secret: AuditSecretOption = None,
     keyed_drafts: Annotated[
         bool, typer.Option("--keyed-drafts", help="Let a draft model use the key. It has not run on a GPU.")
     ] = False,
@@ -37,6 +50,7 @@ def serve(
     It binds to 127.0.0.1 unless --host says otherwise. Without a GPU it runs on the CPU, and MODEL
     defaults to SmolLM2-135M-Instruct. Any flag of `vllm serve` is passed on.
     """
+    from dipmark_vllm.audit.fingerprints import Fingerprinter
     from dipmark_vllm.audit.log import AuditLog
     from dipmark_vllm.keys.config import KeyConfig, config_path
     from dipmark_vllm.launch.plan import plan_launch
@@ -48,9 +62,17 @@ def serve(
         AuditLog(audit_log)
     if (no_model or signing_key) and not detector:
         raise DipmarkError("--no-model and --signing-key go with --detector.")
+    if audit_secret and not audit_fingerprints:
+        raise DipmarkError("--audit-secret goes with --audit-fingerprints.")
+    if audit_fingerprints:
+        if not (audit_log or os.environ.get(variables.AUDIT_LOG_VARIABLE)):
+            raise DipmarkError("--audit-fingerprints goes with --audit-log.")
+        audit_secret = audit_secret_file(audit_secret, config)
+        Fingerprinter.load_or_create(audit_secret)
 
     settings = {
         variables.AUDIT_LOG_VARIABLE: audit_log and audit_log.absolute(),
+        variables.AUDIT_SECRET_VARIABLE: audit_secret and audit_secret.absolute(),
         variables.KEYED_DRAFTS_VARIABLE: int(keyed_drafts),
         variables.NO_MODEL_VARIABLE: int(no_model),
         variables.SIGNING_KEY_VARIABLE: signing_key and signing_key.absolute(),

@@ -11,6 +11,7 @@ from starlette.datastructures import State
 from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from dipmark_vllm.audit.fingerprints import Fingerprinter
 from dipmark_vllm.connection import VERIFIER_KEY_VARIABLE, api_key_in
 from dipmark_vllm.errors import ConfigError
 from dipmark_vllm.keys.config import config_path
@@ -19,6 +20,7 @@ from dipmark_vllm.plugin.front.calls import current_call
 from dipmark_vllm.plugin.front.stored_replies import TenantStore
 from dipmark_vllm.plugin.variables import (
     AUDIT_LOG_VARIABLE,
+    AUDIT_SECRET_VARIABLE,
     NO_MODEL_VARIABLE,
     SIGNING_KEY_VARIABLE,
     is_configured,
@@ -28,7 +30,7 @@ from dipmark_vllm.verifier import paths
 
 if TYPE_CHECKING:
     from dipmark_vllm.plugin.front.live_keys import LiveKeys
-    from dipmark_vllm.plugin.front.recorder import Recorder
+    from dipmark_vllm.plugin.front.recorder import Fingerprinting, Recorder
 
 _DETECTOR_PATHS = (paths.DETECT, paths.PLAIN_DETECT, paths.KEYS, paths.PUBLIC_KEYS)
 
@@ -64,8 +66,10 @@ class Endpoints:
         server.replace_response_stores(state, TenantStore)
         await keys.require_proof()
         audit_path = _path_in(AUDIT_LOG_VARIABLE)
-        self._recorder = Recorder(None if audit_path is None else AuditLog(audit_path), keys.keyring)
+        audit_log = None if audit_path is None else AuditLog(audit_path)
+        self._recorder = Recorder(audit_log, keys.keyring, _fingerprinting(engine) if audit_log else None)
         gate = Gate(engine, lambda: keys.keyring, self._recorder)
+        server.wrap_beam_searches(state, gate.beam_search)
         server.wrap_app(
             self._app,
             lambda inner: Receipts(inner, lambda: keys.keyring, gate.record_refusal, operator_keys),
@@ -139,6 +143,15 @@ class DetectorEndpoints:
             return dispatch
 
         server.wrap_app(self._app, beside)
+
+
+def _fingerprinting(engine: server.EngineClient) -> "Fingerprinting | None":
+    """It decodes whole replies, which adds no work to a stream, and covers those that are sent as ids."""
+    secret = _path_in(AUDIT_SECRET_VARIABLE)
+    if secret is None:
+        return None
+    fingerprinter, decode = Fingerprinter.load_or_create(secret), engine.decoder()
+    return lambda replies: fingerprinter.sealed([decode(token_ids) for token_ids in replies])
 
 
 def _path_in(variable: str) -> Path | None:

@@ -4,6 +4,7 @@ The config is mounted as Kubernetes mounts a Secret, and each change is a swap o
 """
 
 import json
+import math
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 import httpx
 import pytest
 import tomlkit
+from scipy.stats import binom
 
 from dipmark_vllm import Detector
 from dipmark_vllm.keys.access import digest_of
@@ -63,6 +65,7 @@ def live(tiny):
     config.unlink()
     config.symlink_to(f"..data/{config.name}")
     environment = {"VLLM_API_KEY": OPERATOR, "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    environment["DIPMARK_AUDIT_SECRET_FILE"] = f"{config}.audit-secret"
     with serving(config, model, *SCARCE, "--enable-scale-out", **environment) as server:
         yield server, tomlkit.parse(original).unwrap()
 
@@ -324,8 +327,9 @@ def test_the_audit_log_has_each_replys_evidence_and_survives_rotation_and_a_full
     marked, unmarked = post(server, return_token_ids=True), post(server, watermarking=False)
     ids = marked.json()["choices"][0]["token_ids"]
     found = Detector.from_config(server.config, key_ids=["main"]).detect(ids)
+    by_count = math.log10(binom.sf(found.green - 1, found.trials, 0.5))
     expected = {"outcome": "marked", "key_id": "main", "tokens": LENGTH, "detected": True}
-    assert record_of(marked).items() >= {**expected, "log10_p": round(found.log10_p, 2)}.items()
+    assert record_of(marked).items() >= {**expected, "log10_p": round(by_count, 2)}.items()
     assert record_of(unmarked).items() >= {"outcome": "opted_out", "log10_p": None}.items()
     assert "log10" not in marked.text + str(marked.headers) and "w5" not in log.read_text()
     days = parsed(run("audit", "--json", log, rotated)[1])
@@ -337,6 +341,90 @@ def test_the_audit_log_has_each_replys_evidence_and_survives_rotation_and_a_full
     wait_for(lambda: server.metric("dipmark_audit_lost_total") == 1)
     log.unlink()
     assert record_of(post(server))
+
+
+def new_records(server, send):
+    """What `send` returned, and every line that it added to the audit log."""
+
+    def lines_up_to_now():
+        marker = post(server, max_tokens=1).json()["id"]
+        wait_for(lambda: marker in audit_log_of(server.config).read_text())
+        return server.audit_records()
+
+    before = len(lines_up_to_now())
+    return send(), lines_up_to_now()[before:-1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"max_tokens": "many"}, "error"),
+        ({"model": "another"}, "error"),
+        ({"prompt": "w5 " * 200, "stream": True}, "error"),
+        ({"prompt": ["w5", "w6"], "temperature": 0}, "greedy"),
+        ({"use_beam_search": True, "n": 2}, "beam_search"),
+    ],
+)
+def test_every_refusal_has_one_line_with_its_receipts_reason(configure, fields, reason):
+    server = configure(policy="required")
+    refused, records = new_records(server, lambda: post(server, **fields))
+    assert refused.headers["X-Dipmark-Reason"] == reason
+    assert [(each["outcome"], each["reason"]) for each in records] == [("refused", reason)]
+
+
+def test_a_beam_search_has_a_line_for_each_reply_and_none_for_its_steps(configure):
+    server = configure()
+    counted = server.metric("dipmark_requests_total", outcome="unmarkable")
+    _, records = new_records(server, lambda: post(server, use_beam_search=True, n=2, max_tokens=5))
+    assert [(each["choice"], each["reason"], each["tokens"]) for each in records] == [
+        (0, "beam_search", 5),
+        (1, "beam_search", 5),
+    ]
+    assert server.metric("dipmark_requests_total", outcome="unmarkable") == counted + 1 + 2  # two markers
+
+
+def test_only_a_probes_api_key_makes_a_probe(configure):
+    digests = [digest_of("iris-key"), digest_of("iris-probe")]
+    iris = {"policy": "required", "api_key_sha256": digests, "probe_sha256": digests[1:]}
+    server = configure(tenants={"iris": iris})
+    claim = {"traffic": "probe", "dipmark_outcome": "detector"}
+
+    def send():
+        post(server, api_key="iris-probe")
+        post(server, api_key="iris-probe", watermarking=False)
+        post(
+            server,
+            api_key="iris-key",
+            request_id="detect-1",
+            max_tokens=1,
+            prompt_logprobs=1,
+            vllm_xargs=claim,
+        )
+
+    assert [(each["tenant"], each["traffic"], each["outcome"]) for each in new_records(server, send)[1]] == [
+        ("iris", "probe", "marked"),
+        ("iris", "probe", "refused"),
+        ("iris", "client", "scoring"),
+    ]
+    assert server.metric("dipmark_requests_total", tenant="iris", traffic="probe") == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "outcome"),
+    [
+        ({"stream": True, "seed": 101}, "marked"),
+        ({"watermarking": False, "seed": 102}, "opted_out"),
+        ({"temperature": 0, "prompt": "w41 w42", "repetition_penalty": 2}, "unmarkable"),
+    ],
+)
+def test_a_reply_leads_to_its_request(configure, run, tmp_path, fields, outcome):
+    server = configure()
+    response, _ = new_records(server, lambda: post(server, max_tokens=60, **fields))
+    (tmp_path / "reply").write_bytes(response.content)
+    options = ["--config", server.config, "--find", tmp_path / "reply", "--json"]
+    (match,) = parsed(run("audit", audit_log_of(server.config), *options)[1])[0]["matches"]
+    assert (match["outcome"], match["share"]) == (outcome, 1)
+    assert match["request_id"].removesuffix("-0") in response.text
 
 
 def test_every_query_of_the_dashboard_has_data_in_prometheus(configure, tmp_path):

@@ -48,7 +48,7 @@ class Access:
         digest = digest_of(bearer_token(headers.get("Authorization", "")) or headers.get("X-Api-Key", ""))
         if digest in self._tenant_by_digest:
             name = self._tenant_by_digest[digest]
-            return _tenant(name, config)._replace(is_probe=digest in config.tenants[name].probe_sha256)
+            return _tenant(name, config, is_probe=digest in config.tenants[name].probe_sha256)
         if digest not in self._operator_digests:
             return Sender(refusal=_UNKNOWN)
 
@@ -77,7 +77,7 @@ def gateway_problem(config: KeyConfig, operator_keys: Sequence[str]) -> str | No
     )
 
 
-def _tenant(name: str, config: KeyConfig) -> Sender:
+def _tenant(name: str, config: KeyConfig, is_probe: bool = False) -> Sender:
     if name not in config.tenants:
         return Sender(refusal=_UNKNOWN)
-    return Sender(name, _REVOKED if config.tenants[name].revoked else None)
+    return Sender(name, _REVOKED if config.tenants[name].revoked else None, is_probe)

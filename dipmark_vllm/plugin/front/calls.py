@@ -27,6 +27,8 @@ class Call:
     body: list[bytes] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     refusal: Refusal | None = None
+    is_refusal_recorded: bool = False
+    is_beam_search: bool = False  # so what reaches the engine are steps, and not replies
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # the engine has accepted it, or never will
 
     @property

@@ -17,7 +17,7 @@ from dipmark_vllm.plugin.deciding import policy
 from dipmark_vllm.plugin.deciding.decision import Decision, Outcome, Refusal, final_decision, stamp
 from dipmark_vllm.plugin.front.calls import Call, current_call
 from dipmark_vllm.plugin.front.recorder import Entry, Recorder
-from dipmark_vllm.plugin.vllm_internals.server import EngineClient, Outputs, adapter_in
+from dipmark_vllm.plugin.vllm_internals.server import EngineClient, Generate, Outputs, adapter_in
 
 
 class Gate:
@@ -46,10 +46,24 @@ class Gate:
         stamp(own_params, replace(decision, is_final=True))
         outputs = self._generate(prompt, own_params, request_id, **options)
         is_delta = sampling_params.output_kind == RequestOutputKind.DELTA
+        if call.is_beam_search:
+            return outputs
         # No request can carry a final decision, so one that comes with it is the server's own.
         traffic = "server" if final_decision(sampling_params) else call.traffic
         entry = Entry(request_id, call.tenant, model, decision, call.keyring, traffic)
         return self._recorded(outputs, entry, is_delta)
+
+    def beam_search(self, search: Generate, prompt: Any, request_id: str, **options: Any) -> Outputs:
+        """Its steps are decided in `generate`, and only the beams that it returns are recorded."""
+        outputs = search(prompt, request_id, **options)
+        call = current_call.get()
+        if call is None:
+            return outputs
+        call.is_beam_search = True
+        model = adapter_in(options) or self._model
+        decision = Decision(Outcome.UNMARKABLE, "beam_search")
+        entry = Entry(request_id, call.tenant, model, decision, call.keyring, call.traffic)
+        return self._recorded(outputs, entry, is_delta=False)
 
     async def add_request(self, request_id: str, *arguments: Any, **options: Any) -> Any:
         """vLLM's own validation happens in here, and a stream's headers wait for it."""
@@ -66,6 +80,10 @@ class Gate:
             call.settled.set()
 
     def record_refusal(self, call: Call, refusal: Refusal, request_id: str | None = None) -> None:
+        """Once for a call, however many of its prompts or beams are refused."""
+        if call.is_refusal_recorded:
+            return
+        call.is_refusal_recorded = True
         decision = Decision(Outcome.REFUSED, refusal.reason)
         entry = Entry(request_id, call.tenant, self._model, decision, call.keyring, call.traffic)
         self._recorder.count(entry)

@@ -23,6 +23,9 @@ _CLOSE_SOCKET = {"type": "websocket.close", "code": 1008}
 _RECEIPT_HEADERS = "X-Dipmark-Outcome, X-Dipmark-Reason, X-Dipmark-Key, X-Dipmark-Raised"
 _BACKGROUND_SECONDS = 10  # that a background response waits for its request to be looked at
 _ERROR_TYPES = {400: "invalid_request_error", 401: "authentication_error", 403: "permission_error"}
+_VLLMS_ERROR = Refusal("error", "vLLM answered with an error of its own.")
+
+RecordRefusal = Callable[[Call, Refusal], None]
 
 
 class Receipts:
@@ -30,7 +33,7 @@ class Receipts:
         self,
         app: ASGIApp,
         keyring: Callable[[], Keyring],
-        record_refusal: Callable[[Call, Refusal], None],
+        record_refusal: RecordRefusal,
         operator_keys: Sequence[str],
     ) -> None:
         self._app = app
@@ -50,11 +53,9 @@ class Receipts:
             return await (self._app(scope, receive, send) if is_let_in else send(_CLOSE_SOCKET))
 
         generates = scope["method"] == "POST" and routes.generates(call.path)
-        response = _Response(call, send, generates)
+        response = _Response(call, send, generates, self._record_refusal)
         if refusal is not None:
             call.refuse(refusal)
-            if generates:
-                self._record_refusal(call, refusal)
             return await response.release()
 
         async def keep_body() -> Message:
@@ -87,10 +88,11 @@ class Receipts:
 class _Response:
     """Holds a response's first messages until its receipt is known."""
 
-    def __init__(self, call: Call, send: Send, generates: bool) -> None:
+    def __init__(self, call: Call, send: Send, generates: bool, record_refusal: RecordRefusal) -> None:
         self._call = call
         self._send = send
         self._generates = generates
+        self._record_refusal = record_refusal
         self._held: list[Message] = []
         self._releasing = asyncio.Lock()
         self._waiter: asyncio.Task[None] | None = None
@@ -161,18 +163,22 @@ class _Response:
             self.is_passing = True
 
     def _add_receipt(self, start: Message) -> None:
-        receipt = self._receipt(start["status"])
+        was_to_generate = self._generates or bool(self._call.decisions)
+        has_failed = was_to_generate and start["status"] >= 400
+        refusal = self._call.refusal or (_VLLMS_ERROR if has_failed else None)
+        if refusal is not None and was_to_generate:
+            self._record_refusal(self._call, refusal)
+        receipt = self._receipt(refusal)
         if receipt:
             headers = MutableHeaders(scope=start)
             headers.update(receipt)
             headers.append("Access-Control-Expose-Headers", _RECEIPT_HEADERS)
 
-    def _receipt(self, status: int) -> dict[str, str]:
+    def _receipt(self, refusal: Refusal | None) -> dict[str, str]:
         """A response that holds several replies lists each distinct value."""
-        decisions, refusal = self._call.decisions, self._call.refusal
-        if refusal is not None or (status >= 400 and (self._generates or decisions)):
-            reason = "error" if refusal is None else refusal.reason
-            return {"X-Dipmark-Outcome": Outcome.REFUSED, "X-Dipmark-Reason": reason}
+        if refusal is not None:
+            return {"X-Dipmark-Outcome": Outcome.REFUSED, "X-Dipmark-Reason": refusal.reason}
+        decisions = self._call.decisions
         values: dict[str, list[str]] = {
             "X-Dipmark-Outcome": [decision.outcome for decision in decisions],
             "X-Dipmark-Reason": [decision.reason for decision in decisions],

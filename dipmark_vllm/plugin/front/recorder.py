@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ import numpy as np
 from dipmark_vllm.audit.log import AuditLog, AuditRecord, Traffic, timestamp
 from dipmark_vllm.detect.evidence import count_evidence
 from dipmark_vllm.detect.texts import batched
+from dipmark_vllm.display import printable
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.plugin.deciding.decision import Decision, Outcome
 from dipmark_vllm.plugin.front import metrics
@@ -27,6 +28,8 @@ _GATHER_SECONDS = 0.25  # replies that end within it are scored together
 _STEP_TOKENS = 1 << 14
 _STEP_REPLIES = 32
 _LONGEST_ID = 128  # a client can choose part of a request's id
+
+Fingerprinting = Callable[[list[Sequence[int]]], list[str]]  # from replies to their fields in the log
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,11 @@ class _Reply(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, audit_log: AuditLog | None, keyring: Keyring) -> None:
+    def __init__(
+        self, audit_log: AuditLog | None, keyring: Keyring, fingerprinting: Fingerprinting | None = None
+    ) -> None:
         self._audit_log = audit_log
+        self._fingerprinting = fingerprinting
         self._is_losing_records = False
         self._queue: queue.SimpleQueue[_Reply | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="dipmark-recorder", daemon=True)
@@ -93,10 +99,22 @@ class Recorder:
         try:
             log10_ps = self._measure(replies)
             if self._audit_log is not None:
-                self._write(self._audit_log, list(map(_audit_record, replies, log10_ps)))
+                records = map(_audit_record, replies, log10_ps, self._fingerprints(replies))
+                self._write(self._audit_log, list(records))
         except Exception:  # the thread must live, or every later record would be lost in silence
             logger.exception("DiPmark could not record some replies.")
             metrics.AUDIT_LOST.inc(len(replies) if self._audit_log else 0)
+
+    def _fingerprints(self, replies: list[_Reply]) -> Sequence[str | None]:
+        if self._fingerprinting is None:
+            return [None] * len(replies)
+        try:
+            return self._fingerprinting([reply.token_ids for reply in replies])
+        except Exception:  # some tokenizers reject ids that a model can draw
+            if len(replies) > 1:
+                return [field for reply in replies for field in self._fingerprints([reply])]
+            logger.exception("DiPmark could not fingerprint a reply, and logs it without fingerprints.")
+            return [None]
 
     def _write(self, audit_log: AuditLog, records: list[AuditRecord]) -> None:
         lost, cause = audit_log.append(records)
@@ -133,12 +151,12 @@ class Recorder:
         return log10_ps
 
 
-def _audit_record(reply: _Reply, log10_p: float | None) -> AuditRecord:
+def _audit_record(reply: _Reply, log10_p: float | None, fingerprints: str | None) -> AuditRecord:
     entry, config = reply.entry, reply.entry.keyring.config
     threshold = config.threshold / len(config.keys)  # a detector tries every key
     return AuditRecord(
         time=timestamp(reply.ended),
-        request_id=entry.request_id and entry.request_id[:_LONGEST_ID],
+        request_id=entry.request_id and printable(entry.request_id[:_LONGEST_ID]),
         choice=reply.choice,
         tenant=entry.tenant,
         model=entry.model,
@@ -149,4 +167,5 @@ def _audit_record(reply: _Reply, log10_p: float | None) -> AuditRecord:
         log10_p=None if log10_p is None else round(log10_p, 2),
         detected=log10_p is not None and log10_p <= math.log10(threshold),
         traffic=entry.traffic,
+        fingerprints=fingerprints,
     )

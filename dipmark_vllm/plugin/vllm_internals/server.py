@@ -3,6 +3,7 @@
 import os
 from argparse import Namespace
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
@@ -44,6 +45,11 @@ class EngineClient:
     def served_tokenizer(self) -> Any:
         return self._client.renderer.get_tokenizer()
 
+    def decoder(self) -> Callable[[Sequence[int]], str]:
+        """Any thread may call it, because vLLM's tokenizer lends each call a copy of its own."""
+        tokenizer = self.served_tokenizer()
+        return lambda token_ids: tokenizer.decode(list(token_ids), skip_special_tokens=True)
+
     async def ask_every_worker(self, method: str) -> Sequence[Any]:
         """The answer of every rank of every replica. `collective_rpc` returns the first replica's only."""
         call_every_engine = self._client.engine_core.call_utility_all_async
@@ -70,6 +76,14 @@ def wrap_app(app: FastAPI, outer: Callable[[ASGIApp], ASGIApp]) -> None:
     """Put a middleware outside all of vLLM's, which it has added by the time that `init_state` runs."""
     require_members(app, "middleware_stack", "build_middleware_stack")
     app.middleware_stack = outer(app.middleware_stack or app.build_middleware_stack())
+
+
+def wrap_beam_searches(state: State, around: Generate) -> None:
+    """Each route's beam search goes to `around`, which gets vLLM's own as its first argument."""
+    for serving in (state[name] for name in state):
+        if hasattr(serving, "beam_search"):
+            require_parameters(serving.beam_search, "prompt request_id", may_have_more=True)
+            serving.beam_search = partial(around, serving.beam_search)
 
 
 def replace_response_stores(state: State, new_store: Callable[[], Any]) -> None:
