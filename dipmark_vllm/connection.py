@@ -57,9 +57,16 @@ class Connection:
     Nothing that it returns or raises repeats the API key.
     """
 
-    def __init__(self, url: str, key_variable: str = VLLM_KEY_VARIABLE, timeout: float = 600) -> None:
+    def __init__(
+        self,
+        url: str,
+        key_variable: str = VLLM_KEY_VARIABLE,
+        timeout: float = 600,
+        api_key: str | None = None,
+    ) -> None:
+        """With an `api_key`, `key_variable` only says where it came from."""
         self.url = _root(url, key_variable)
-        self.api_key = api_key_in(key_variable)
+        self.api_key = api_key_in(key_variable) if api_key is None else api_key
         self._key_variable = key_variable
         self._redactor = redactor_of(self.api_key)
         self._timeout = timeout
@@ -184,9 +191,13 @@ def _spellings(character: str) -> str:
 
 def api_key_in(variable: str) -> str:
     """It is empty where the variable is not set."""
-    key = os.environ.get(variable, "").strip()
+    return checked_api_key(os.environ.get(variable, ""), variable)
+
+
+def checked_api_key(text: str, source: str) -> str:
+    key = text.strip()
     if not (key.isascii() and key.isprintable()):
-        raise DipmarkError(f"{variable} holds a character that an HTTP header cannot carry.")
+        raise DipmarkError(f"{source} holds a character that an HTTP header cannot carry.")
     return key
 
 

@@ -1,7 +1,7 @@
 # From the repository's root:  docker build -f server/Dockerfile -t dipmark-vllm:0.3.0 .
 ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 
-# Serving needs no saved tokenizer, but `dipmark check` does, and one is too large for a Kubernetes Secret.
+# Serving needs no saved tokenizer, but detecting does, and one is too large for a Kubernetes Secret.
 # To build them in, add:  --build-context tokenizers=PATH/tokenizers
 FROM scratch AS tokenizers
 
@@ -15,6 +15,10 @@ COPY server/one-gpu.yaml server/tensor-parallel.yaml /etc/vllm/
 ENV DIPMARK_CONFIG=/etc/dipmark/dipmark.toml
 # Without a GPU it stops, and does not fall back to the CPU.
 ENV VLLM_TARGET_DEVICE=cuda
+# The user that vLLM's image provides. The variables let any other user of group 0 stand in for it.
+ENV HOME=/home/vllm USER=vllm
+WORKDIR /home/vllm
+USER 2000:0
 EXPOSE 8000
 ENTRYPOINT ["dipmark", "serve"]
 CMD ["--vllm-config", "/etc/vllm/one-gpu.yaml", "--host", "0.0.0.0"]

@@ -49,6 +49,20 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests go unmarked, as {{ $labels.outcome }}."
 
+      # A series begins at its first refusal, which is no increase, so a new one counts too.
+      - alert: DipmarkNoKey
+        expr: |
+          sum by (job, tenant) (
+            increase(dipmark_requests_refused_total{reason="no_key"}[30m]) > 0
+            or (
+              dipmark_requests_refused_total{reason="no_key"}
+              unless dipmark_requests_refused_total{reason="no_key"} offset 30m
+            )
+          )
+        labels: {severity: critical}
+        annotations:
+          summary: 'Requests of {{ or $labels.tenant "the operator" }} are refused, as no key is active for them.'
+
       - alert: DipmarkAuditRecordsLost
         expr: sum by (job, instance) (increase(dipmark_audit_lost_total[10m])) > 0
         labels: {severity: critical}

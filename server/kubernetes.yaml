@@ -1,21 +1,27 @@
-# Push the image of server/Dockerfile to your registry, name it in every `image` line, and then:
+# Push the images of server/Dockerfile and server/verifier/Dockerfile to your registry, and name them in the
+# `image` lines. The canary asks the verifier, so apply server/verifier/kubernetes.yaml too.
 #
+#   dipmark analysts add canary > canary-key
+#   kubectl create secret generic dipmark-canary --from-file=api-key=canary-key
 #   kubectl create secret generic dipmark-keys --from-file=dipmark.toml
 #   kubectl create secret generic dipmark-api-key --from-literal=api-key="$(openssl rand -hex 24)"
 #   kubectl apply -f server/kubernetes.yaml
 #
-# Add a --from-file for each secret file that the config names. No pod starts without both Secrets. A change
-# to dipmark-keys reaches the running pods, so a new key needs no restart.
+# Add a --from-file for each secret file that the config names. No server starts without its two Secrets. A
+# change to dipmark-keys reaches the running pods, so a new key needs no restart.
+#
+# If there are tenants, give each a probe before you make dipmark-keys:
+#
+#   mkdir -m 700 probes && dipmark tenants probe acme > probes/acme
+#   kubectl create secret generic dipmark-probes --from-file=probes
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet  # each replica keeps its own volumes, and a rollout needs no spare GPU
 metadata:
   name: dipmark
 spec:
   replicas: 1
-  progressDeadlineSeconds: 2400  # longer than the start-up probe
-  strategy:
-    # An old pod goes first. A new one would otherwise wait for ever for a GPU that no node has to spare.
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  serviceName: dipmark
+  podManagementPolicy: Parallel
   selector:
     matchLabels: {app: dipmark}
   template:
@@ -27,11 +33,18 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false  # a Service named vllm would set VLLM_PORT
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 2000
+        runAsGroup: 0
+        fsGroup: 0
+        fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: server
           image: registry.example.com/dipmark-vllm:0.3.0
           args: [--vllm-config, /etc/vllm/one-gpu.yaml, --host, 0.0.0.0, --shutdown-timeout, "100"]
           env:
+            - {name: DIPMARK_AUDIT_LOG, value: /var/log/dipmark/audit.jsonl}
             - name: VLLM_API_KEY
               valueFrom:
                 secretKeyRef: {name: dipmark-api-key, key: api-key}
@@ -42,6 +55,7 @@ spec:
             limits: {nvidia.com/gpu: 1}
           securityContext:
             allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 10
@@ -55,13 +69,26 @@ spec:
             failureThreshold: 6
           volumeMounts:
             - {name: keys, mountPath: /etc/dipmark, readOnly: true}
+            - {name: audit, mountPath: /var/log/dipmark}
+            - {name: cache, mountPath: /home/vllm/.cache}
             - {name: shared-memory, mountPath: /dev/shm}
       terminationGracePeriodSeconds: 120
       volumes:
         - name: keys
-          secret: {secretName: dipmark-keys, defaultMode: 256}  # 0400
+          secret: {secretName: dipmark-keys, defaultMode: 288}  # 0440
         - name: shared-memory
           emptyDir: {medium: Memory, sizeLimit: 8Gi}
+  volumeClaimTemplates:  # these outlive the pods, and the StatefulSet too
+    - metadata: {name: audit}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 20Gi}
+    - metadata: {name: cache}  # the model, and vLLM's compiled graphs
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 100Gi}
 ---
 apiVersion: v1
 kind: Service
@@ -72,7 +99,32 @@ spec:
   ports:
     - {name: http, port: 8000, targetPort: http}
 ---
-# The canary. Its image must be built with the key config's tokenizers: see server/Dockerfile.
+# /metrics needs no API key and names the tenants, and it shares its port with /v1. So only these may reach
+# that port, and clients come through a gateway that passes /v1 alone.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: dipmark
+spec:
+  podSelector:
+    matchLabels: {app: dipmark}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - {port: http}
+      from:
+        - podSelector:
+            matchLabels: {dipmark-gateway: "true"}  # give your gateway's pods this label
+        - podSelector:
+            matchLabels: {app: dipmark-check}
+        - podSelector:
+            matchLabels: {app: dipmark-verifier}
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+          podSelector:
+            matchLabels: {app.kubernetes.io/name: prometheus}
+---
+# The canary. It holds API keys, and no watermark's secret.
 apiVersion: batch/v1
 kind: CronJob
 metadata:
@@ -85,34 +137,29 @@ spec:
       backoffLimit: 0  # a retry could reach a healthy replica, and hide a broken one
       activeDeadlineSeconds: 840
       template:
+        metadata:
+          labels: {app: dipmark-check}
         spec:
           automountServiceAccountToken: false
           restartPolicy: Never
-          initContainers:  # the Secret's mount hides the image's tokenizers, so they are copied out
-            - name: tokenizers
-              image: registry.example.com/dipmark-vllm:0.3.0
-              command: [cp, -R, /etc/dipmark/tokenizers/., /tokenizers]
-              securityContext:
-                allowPrivilegeEscalation: false
-              volumeMounts:
-                - {name: tokenizers, mountPath: /tokenizers}
+          securityContext: {runAsNonRoot: true, fsGroup: 65534}
           containers:
             - name: check
-              image: registry.example.com/dipmark-vllm:0.3.0
+              image: registry.example.com/dipmark-verifier:0.3.0
               command: [dipmark, check, "http://dipmark:8000"]
+              args: [--verifier, "http://dipmark-verifier:8100", --probes, /etc/dipmark-probes]
               env:
-                - name: VLLM_API_KEY
+                - name: DIPMARK_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: dipmark-canary, key: api-key}
+                - name: VLLM_API_KEY  # the operator's; leave it out if all your clients are tenants
                   valueFrom:
                     secretKeyRef: {name: dipmark-api-key, key: api-key}
               resources:
                 requests: {cpu: 250m, memory: 512Mi}
-              securityContext:
-                allowPrivilegeEscalation: false
+              securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true}
               volumeMounts:
-                - {name: keys, mountPath: /etc/dipmark, readOnly: true}
-                - {name: tokenizers, mountPath: /etc/dipmark/tokenizers, readOnly: true}
+                - {name: probes, mountPath: /etc/dipmark-probes, readOnly: true}
           volumes:
-            - name: keys
-              secret: {secretName: dipmark-keys, defaultMode: 256}
-            - name: tokenizers
-              emptyDir: {}
+            - name: probes
+              secret: {secretName: dipmark-probes, optional: true, defaultMode: 288}

@@ -1,18 +1,39 @@
 """`dipmark check`: the canary."""
 
 import json
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dipmark_vllm.cli.options import ConfigOption, ServedModelOption, UrlArgument
 from dipmark_vllm.display import printable
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.keys.config import KeyConfig, Policy
+
+if TYPE_CHECKING:
+    from dipmark_vllm.measure.canary import Finding
 
 
 def check(
     url: UrlArgument,
     config: ConfigOption = None,
+    verifier: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Ask a verifier, with $DIPMARK_API_KEY, in place of a config."),
+    ] = None,
+    probes: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="Check these tenants. Each has a file, with its probe's API key."
+        ),
+    ] = None,
+    tenant: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The tenant that $VLLM_API_KEY reaches.")
+    ] = None,
+    policy: Annotated[
+        Policy | None, typer.Option(show_default="the config's", help="The policy that it should follow.")
+    ] = None,
     model: ServedModelOption = None,
     replies: Annotated[
         int, typer.Option(metavar="N", min=1, max=64, help="Replies to each kind of request.")
@@ -36,27 +57,38 @@ def check(
 ) -> None:
     """Check that a server marks its replies and follows its policy. Exits 1 if it does not.
 
-    URL is the server. Its API key goes in VLLM_API_KEY.
+    URL is the server, or a gateway in front of it. Its API key goes in VLLM_API_KEY.
     """
-    from dipmark_vllm.detect import Detector
-    from dipmark_vllm.keys.config import KeyConfig
-    from dipmark_vllm.measure.canary import Canary
+    from dipmark_vllm.measure.canary import Canary, left_out
     from dipmark_vllm.measure.client import Client
+    from dipmark_vllm.measure.probes import probes_in
+    from dipmark_vllm.measure.reference import Reference
 
     if temperature is not None and not 0 <= temperature < float("inf"):
         raise DipmarkError("--temperature must be a number, and not negative.")
-    keys = KeyConfig.load(config)
-    detector = Detector.from_config(keys, model=False)
-    passed = True
-    with Client(url, model, timeout) as client:
-        canary = Canary(
-            client, keys, detector, replies, max_tokens, temperature, seed, not completions, rollout
-        )
-        for finding in canary.findings():
-            line = f"{'ok' if finding.passed else 'FAILED':7} {finding.check:14} {finding.detail}"
-            print(json.dumps(vars(finding)) if as_json else printable(line), flush=True)
-            passed &= finding.passed
-    raise typer.Exit(0 if passed else 1)
+    if verifier and config:
+        raise DipmarkError("Give --verifier or --config, not both.")
+    callers = probes_in(probes, tenant)
+    reference = (
+        Reference.from_verifier(verifier) if verifier else Reference.from_config(KeyConfig.load(config))
+    )
+    settings = replies, max_tokens, temperature, seed, not completions, rollout
+    findings = []
+    for probe in callers:
+        with Client(url, model, timeout, probe) as client:
+            for finding in Canary(client, reference, *settings, probe.tenant, policy).findings():
+                _show(finding, as_json)
+                findings.append(finding)
+    for finding in left_out(reference, {each.tenant for each in findings}):
+        _show(finding, as_json)
+    raise typer.Exit(0 if all(each.passed for each in findings) else 1)
+
+
+def _show(finding: "Finding", as_json: bool) -> None:
+    word = "unseen" if not finding.seen else "ok" if finding.passed else "FAILED"
+    whose = f"{finding.tenant}: " if finding.tenant else ""
+    line = f"{word:7} {finding.check:14} {whose}{finding.detail}"
+    print(json.dumps(vars(finding)) if as_json else printable(line), flush=True)
 
 
 def register(app: typer.Typer) -> None:

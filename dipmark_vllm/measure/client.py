@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from dipmark_vllm.connection import Connection, ServerError
+from dipmark_vllm.connection import VLLM_KEY_VARIABLE, Connection, ServerError
 from dipmark_vllm.keys.config import KeyConfig, Policy
+from dipmark_vllm.keys.facts import KeyList
+from dipmark_vllm.measure.probes import Probe
 
 
 @dataclass(frozen=True)
@@ -19,12 +21,12 @@ class Status:
     key_fingerprint: str
     tenant: str | None = None  # whose API key was given
 
-    def keys_in(self, config: KeyConfig) -> list[str]:
+    def keys_in(self, config: KeyConfig | KeyList) -> list[str]:
         """The ids under which `config` holds the server's key. The server's own id for it settles a tie."""
         same = [key_id for key_id, key in config.keys.items() if key.fingerprint == self.key_fingerprint]
         return [self.key_id] if self.key_id in same else same
 
-    def key_problem(self, config: KeyConfig) -> str | None:
+    def key_problem(self, config: KeyConfig | KeyList) -> str | None:
         """Why a detector that holds `config` would miss this server's mark, if it would."""
         if self.keys_in(config):
             return None
@@ -42,8 +44,11 @@ def served_key_ids(config: KeyConfig, status: Status | None) -> Sequence[str]:
 class Client(Connection):
     """An OpenAI-compatible server, and the model that is asked for there."""
 
-    def __init__(self, url: str, model: str | None = None, timeout: float = 600) -> None:
-        super().__init__(url, timeout=timeout)
+    def __init__(
+        self, url: str, model: str | None = None, timeout: float = 600, probe: Probe | None = None
+    ) -> None:
+        source, api_key = (probe.source, probe.api_key) if probe else (VLLM_KEY_VARIABLE, None)
+        super().__init__(url, source, timeout, api_key)
         self._named_model = model
 
     @cached_property
@@ -55,7 +60,7 @@ class Client(Connection):
         return self.card["id"]
 
     def status(self) -> Status | None:
-        """None where the route is absent, as under plain `vllm serve` without VLLM_PLUGINS=dipmark."""
+        """None where the route is absent, as behind a gateway, or without VLLM_PLUGINS=dipmark."""
         try:
             fields = self.request("/v1/watermark")
             key = fields["key_id"], fields["scheme"], fields["key_fingerprint"]

@@ -5,13 +5,14 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from dipmark_vllm.connection import VERIFIER_KEY_VARIABLE, Connection, ServerError
 from dipmark_vllm.detect.exclusion import Exclusion
 from dipmark_vllm.detect.result import Detail, Detection
 from dipmark_vllm.detect.texts import Document, Pool, batched
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.keys.facts import KeyList
 from dipmark_vllm.models import Prompt
 from dipmark_vllm.verifier import paths
 
@@ -28,6 +29,12 @@ class RemoteDetector:
 
     def key_ids(self) -> list[str]:
         return self._key_ids or self._server.request(paths.KEYS).get("keys", [])
+
+    def key_list(self) -> KeyList:
+        try:
+            return KeyList.model_validate({"keys": self._server.request(paths.KEYS).get("details")})
+        except ValidationError:
+            raise DipmarkError(f"{self._server.url} is not a verifier of release 0.3.0 or later.") from None
 
     def detect_many(
         self, texts: Iterable[Document | Pool | DipmarkError], detail: Detail | None = None

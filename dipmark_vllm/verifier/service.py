@@ -16,6 +16,7 @@ from dipmark_vllm.detect import Detection
 from dipmark_vllm.detect.result import Verdict
 from dipmark_vllm.display import printable
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.keys.facts import KeyList
 from dipmark_vllm.report import pages
 from dipmark_vllm.report.summary import Summary, SummaryRow, compared
 from dipmark_vllm.verifier import paths
@@ -144,9 +145,10 @@ def verifier_app(verifier: Verifier) -> FastAPI:
 
     @app.get(paths.KEYS)
     async def keys(request: Request) -> dict[str, Any]:
-        """The ids of the keys that are tried."""
+        """The ids of the keys that are tried, and each one's fingerprint, scheme and state."""
         verifier.door.admit(request, verifier.config)
-        return {"keys": [key.id for key in verifier.detector.keys]}
+        key_ids = [key.id for key in verifier.detector.keys]
+        return {"keys": key_ids, "details": KeyList.of(verifier.config, key_ids).keys}
 
     @app.get(paths.PUBLIC_KEYS)
     def public_keys() -> dict[str, Any]:

@@ -107,3 +107,18 @@ tests:
         exp_alerts:
           - exp_labels: {job: j, instance: stale, severity: warning}
             exp_annotations: {summary: An engine behind stale lacks a key of the config.}
+
+  - interval: 1m
+    input_series:
+      - {series: 'dipmark_requests_refused_total{job="j",reason="no_key",tenant="busy"}', values: 0+5x60}
+      - {series: 'dipmark_requests_refused_total{job="j",reason="no_key"}', values: _x50 1+0x10}
+      - {series: 'dipmark_requests_refused_total{job="j",reason="no_key",tenant="mended"}', values: 7+0x60}
+      - {series: 'dipmark_requests_refused_total{job="j",reason="opt_out",tenant="strict"}', values: 0+5x60}
+    alert_rule_test:
+      - alertname: DipmarkNoKey
+        eval_time: 55m
+        exp_alerts:
+          - exp_labels: {job: j, tenant: busy, severity: critical}
+            exp_annotations: {summary: "Requests of busy are refused, as no key is active for them."}
+          - exp_labels: {job: j, severity: critical}
+            exp_annotations: {summary: "Requests of the operator are refused, as no key is active for them."}

@@ -12,6 +12,8 @@ from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.measure.canary import Canary, judge_texts
 from dipmark_vllm.measure.client import Client
+from dipmark_vllm.measure.probes import probes_in
+from dipmark_vllm.measure.reference import Reference
 from dipmark_vllm.reading.replies import visible_text
 from dipmark_vllm.scheme import Watermark
 from tests.support import SECRET, dipmark, write_config
@@ -84,7 +86,7 @@ def test_a_key_that_is_no_longer_active_passes_only_during_a_rollout(tmp_path, m
     detector = Detector.from_config(config)
     reply = {"message": {"content": detector.keys[0].tokenizer.decode(marked_ids(MARK))}}
     client = SimpleNamespace(model="model", card={}, status=lambda: None, chat=lambda *_, **__: reply)
-    plain = next(Canary(client, config, detector, rollout=rollout).findings())
+    _, plain, _ = Canary(client, Reference.from_config(config), rollout=rollout).findings()
     assert plain.passed == rollout and "key old" in plain.detail
 
 
@@ -100,9 +102,29 @@ def test_a_model_that_marks_only_its_reasoning_fails(config_file, marked_ids):
 
     # No model that is small enough for these tests reasons.
     client = SimpleNamespace(model="model", card={}, status=lambda: None, chat=chat)
-    plain, opt_out = Canary(client, KeyConfig.load(config_file), detector).findings()
+    _, plain, opt_out = Canary(client, Reference.from_config(KeyConfig.load(config_file))).findings()
     assert (plain.passed, opt_out.passed) == (False, True)
     assert "no mark found" in plain.detail
+
+
+def test_probes_are_read_as_editors_and_kubernetes_leave_them(tmp_path, monkeypatch):
+    assert [each.source for each in probes_in(tmp_path, None)] == ["VLLM_API_KEY"]
+    (tmp_path / "..data").mkdir()
+    (tmp_path / "..data" / "acme").write_bytes(b"\xef\xbb\xbfacme-key\r\n")
+    (tmp_path / "acme").symlink_to("..data/acme")
+    assert [(each.tenant, each.api_key) for each in probes_in(tmp_path, None)] == [("acme", "acme-key")]
+    monkeypatch.setenv("VLLM_API_KEY", "own")
+    assert [each.api_key for each in probes_in(tmp_path, None)] == ["own", "acme-key"]
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"hunter2\nhunter3", b"hunter2\xff", b"hunter2" * 2000], ids=range(4)
+)
+def test_a_file_that_is_not_one_api_key_is_named_and_not_quoted(tmp_path, content):
+    (tmp_path / "acme").write_bytes(content)
+    with pytest.raises(DipmarkError, match="acme") as caught:
+        probes_in(tmp_path, None)
+    assert "hunter2" not in str(caught.value).replace(str(tmp_path), "")
 
 
 @pytest.mark.slow

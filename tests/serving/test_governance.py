@@ -5,6 +5,8 @@ The config is mounted as Kubernetes mounts a Secret, and each change is a swap o
 
 import json
 import math
+import re
+import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,16 +14,20 @@ from itertools import count
 from pathlib import Path
 
 import httpx
+import openai
 import pytest
 import tomlkit
 from scipy.stats import binom
 
+from benchmarks.processes import verifier
 from dipmark_vllm import Detector
 from dipmark_vllm.keys.access import digest_of
 from dipmark_vllm.launch.local_server import free_port
+from tests.gateways import litellm_recipe, nginx_recipe
 from tests.samples import parsed
 from tests.server import audit_log_of, serving
 from tests.support import program, wait_for
+from tests.verifier.running import bearer
 
 pytestmark = pytest.mark.slow
 
@@ -257,6 +263,144 @@ def test_a_tenants_key_opens_only_the_clients_routes(configure):
         assert ask(server, "POST", path, "fern-key", **aborting).status_code == 403
         assert ask(server, "POST", path, "a stranger's", **aborting).status_code == 401
     assert ask(server, "POST", "/inference/v1/abort_requests", OPERATOR, **aborting).status_code == 200
+
+
+def probed(name, **fields):
+    """A tenant, with a probe and a key of its own, as arguments of `configure`."""
+    probe = digest_of(f"{name}-probe")
+    table = {"api_key_sha256": [digest_of(f"{name}-key"), probe], "probe_sha256": [probe], **fields}
+    key = {"secret": digest_of(name)[:32], "tokenizer": "model", "tenant": name}
+    return {"keys": {f"{name}-1": key}, "tenants": {name: table}}
+
+
+def canary(run, url, *options):
+    """Its exit status, and for each tenant and check whether it passed, or None if it was not seen."""
+    status, out, err = run("check", url, "--json", "--seed", 1, "--max-tokens", 32, *options)
+    assert out, err
+    found = {
+        (each["tenant"], each["check"]): each["passed"] if each["seen"] else None for each in parsed(out)
+    }
+    return status, found
+
+
+def test_the_canary_checks_each_tenant_and_fails_one_that_gets_only_503s(configure, run, tmp_path):
+    configure(**probed("iris", policy="required"))
+    server = configure(**probed("jade"), active=["main", "iris-1", "jade-1"])
+    for name in ("iris", "jade"):
+        (tmp_path / name).write_text(f"{name}-probe\n")
+    options = "--config", server.config, "--probes", tmp_path
+    status, found = canary(run, server.url, *options)
+    assert status == 0 and found["iris", "opt-out"] and found["jade", "opt-out"]
+
+    configure(active=["main", "jade-1"])
+    status, found = canary(run, server.url, *options)
+    assert (status, found["iris", "key"], found["jade", "plain request"]) == (1, False, True)
+    assert post(server, api_key="iris-key").status_code == 503
+    assert server.metric("dipmark_requests_refused_total", reason="no_key", tenant="iris") == 1
+
+    (tmp_path / "iris").write_text("jade-probe")
+    (tmp_path / "jade").write_text("a-lost-key")
+    status, found = canary(run, server.url, *options)
+    assert (status, found["iris", "access"], found["jade", "access"]) == (1, False, False)
+
+
+def test_the_nginx_recipe_passes_receipts_and_verdicts_and_hides_the_metrics(configure, tmp_path):
+    server = configure(tenants=tenant("kite", policy="required"))
+    with (
+        verifier(server.config, DIPMARK_API_KEY="analyst") as service,
+        nginx_recipe(tmp_path, server.url, service.url) as url,
+        httpx.Client(base_url=url, verify=ssl.create_default_context(cafile=tmp_path / "tls.crt")) as http,
+    ):
+        chat = openai.OpenAI(base_url=f"{url}/v1", api_key="kite-key", http_client=http).chat.completions
+        asked = {"model": server.model, "messages": TURNS, "max_tokens": LENGTH, "seed": 0}
+        stream = chat.create(**asked, stream=True)
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+        assert receipt(stream.response) == (200, "marked", "main")
+        with pytest.raises(openai.BadRequestError, match="requires a watermark"):
+            chat.create(**asked, extra_body={"watermarking": False})
+
+        for api_key, verdict in (("analyst", "watermarked"), ("kite-key", None)):
+            answer = http.post("/verifier/detect", json={"text": text}, headers=bearer(api_key))
+            assert answer.json().get("verdict") == verdict
+        assert "kite" in httpx.get(f"{server.url}/metrics").text
+        for path in (b"/metrics", b"/v1/../metrics", b"/metrics/../v1/models"):
+            assert http.get("/", extensions={"target": path}).status_code in (401, 404)
+
+
+class TestBehindLiteLLM:
+    """The recipe's acme is our lark, whose policy is `required`, and its bolt is our moss."""
+
+    KEY = f"sk-{digest_of('LiteLLM')}"
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def url(cls, live, tmp_path_factory):
+        api_keys = {"ACME_API_KEY": "lark-key", "ACME_PROBE_KEY": "lark-probe", "BOLT_API_KEY": "moss-key"}
+        api_keys["LITELLM_MASTER_KEY"] = cls.KEY
+        with litellm_recipe(tmp_path_factory.mktemp("litellm"), live[0], api_keys) as url:
+            yield url
+
+    @pytest.fixture(autouse=True)
+    def served(self, configure):
+        lark = probed("lark", policy="required")
+        tenants = lark["tenants"] | tenant("moss")
+        return configure(lark["keys"], tenants, active=["main", "lark-1"], trusted_tenant_header="X-Tenant")
+
+    def send(self, url, path, model, **fields):
+        body = {"model": model, **ROUTES[path], **fields}
+        response = httpx.post(url + path, json=body, headers=bearer(self.KEY), timeout=300)
+        assert "X-Dipmark-Outcome" not in response.headers
+        return response, response.headers.get("llm_provider-x-dipmark-outcome")
+
+    @pytest.mark.parametrize(
+        "escape", [{}, {"X-Tenant": "moss"}, {"Authorization": f"Bearer {OPERATOR}", "X-Tenant": "moss"}]
+    )
+    def test_a_clients_own_headers_do_not_escape_required(self, url, escape):
+        chat = openai.OpenAI(base_url=f"{url}/v1", api_key=self.KEY).chat.completions.with_raw_response
+        asked = {"model": "acme", "messages": TURNS, "max_tokens": LENGTH}
+        reply = chat.create(**asked, extra_body={"extra_headers": escape})
+        assert reply.headers["llm_provider-x-dipmark-key"] == "lark-1"
+        with pytest.raises(openai.BadRequestError, match="requires a watermark"):
+            chat.create(**asked, extra_body={"extra_headers": escape, "watermarking": False})
+
+    @pytest.mark.parametrize(
+        ("path", "stream", "receipt_arrives", "id_arrives", "toggle_arrives"),
+        [
+            ("/v1/chat/completions", False, True, True, True),
+            ("/v1/chat/completions", True, True, True, True),
+            ("/v1/completions", False, False, True, True),
+            ("/v1/completions", True, False, True, True),
+            ("/v1/responses", False, True, False, False),
+            ("/v1/responses", True, True, False, False),
+            ("/v1/messages", False, True, True, True),
+            ("/v1/messages", True, False, False, True),
+        ],
+    )
+    def test_what_the_manual_says_gets_through(
+        self, url, served, path, stream, receipt_arrives, id_arrives, toggle_arrives
+    ):
+        def records():
+            return [each for each in served.audit_records() if each["tenant"] == "moss"]
+
+        earlier = len(records())
+        response, outcome = self.send(url, path, "bolt", stream=stream, watermarking=False)
+        (record,) = wait_for(lambda: records()[earlier:])
+        assert record["outcome"] == ("opted_out" if toggle_arrives else "marked")
+        assert outcome == (record["outcome"] if receipt_arrives else None)
+        assert (re.search("[0-9a-f]{16}", record["request_id"])[0] in response.text) == id_arrives
+
+    def test_a_nested_toggle_reaches_the_responses_api(self, url):
+        assert self.send(url, "/v1/responses", "bolt", extra_body={"watermarking": False})[1] == "opted_out"
+
+    def test_the_canary_passes_and_says_what_it_could_not_see(self, url, served, run, monkeypatch):
+        monkeypatch.setenv("VLLM_API_KEY", self.KEY)
+        options = "--config", served.config, "--model", "acme-probe"
+        unseen = dict.fromkeys([(None, "key"), (None, "policy"), (None, "tenants")])
+        assert canary(run, url, *options) == (0, {**unseen, (None, "opt-in"): True})
+        status, found = canary(run, url, *options, "--tenant", "lark")
+        assert status == 0 and found["lark", "plain request"] and found["lark", "opt-out"]
+        status, found = canary(run, url, *options, "--tenant", "moss")  # a deployment with the wrong API key
+        assert status == 1 and found["moss", "plain request"] is False
 
 
 def test_a_stored_reply_is_its_tenants_alone(configure):

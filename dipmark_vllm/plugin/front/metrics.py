@@ -7,6 +7,7 @@ REQUESTS = Counter(
     "Requests, by what became of the watermark.",
     ["outcome", "key_id", "tenant", "traffic"],
 )
+REFUSALS = Counter("dipmark_requests_refused", "Refused requests, by their reason.", ["reason", "tenant"])
 TOKENS = Counter("dipmark_tokens", "Tokens of marked replies, marked or skipped by the history.", ["outcome"])
 GREEN = Counter("dipmark_green", "Green outcomes in marked replies.")
 EXPECTED_GREEN = Counter("dipmark_expected_green", "Green outcomes that chance would give marked replies.")

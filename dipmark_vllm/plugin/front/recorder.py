@@ -71,6 +71,8 @@ class Recorder:
         decision = entry.decision
         labels = decision.outcome.value, decision.key_id or "", entry.tenant or "", entry.traffic
         metrics.REQUESTS.labels(*labels).inc()
+        if decision.outcome == Outcome.REFUSED:
+            metrics.REFUSALS.labels(decision.reason, entry.tenant or "").inc()
 
     def finish(self, entry: Entry, replies: Mapping[int, Sequence[int]] | None = None) -> None:
         if self._audit_log is not None or entry.decision.outcome == Outcome.MARKED:
