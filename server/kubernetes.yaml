@@ -14,6 +14,9 @@
 #
 #   mkdir -m 700 probes && dipmark tenants probe acme > probes/acme
 #   kubectl create secret generic dipmark-probes --from-file=probes
+#
+# To find replies in the audit log, give the server the fingerprints' secret. Put it in a Secret of its own,
+# since the verifier mounts dipmark-keys too. Mount that, and name its file in DIPMARK_AUDIT_SECRET_FILE.
 apiVersion: apps/v1
 kind: StatefulSet  # each replica keeps its own volumes, and a rollout needs no spare GPU
 metadata:

@@ -284,24 +284,24 @@ def canary(run, url, *options):
 
 
 def test_the_canary_checks_each_tenant_and_fails_one_that_gets_only_503s(configure, run, tmp_path):
-    configure(**probed("iris", policy="required"))
-    server = configure(**probed("jade"), active=["main", "iris-1", "jade-1"])
-    for name in ("iris", "jade"):
+    configure(**probed("wren", policy="required"))
+    server = configure(**probed("yew"), active=["main", "wren-1", "yew-1"])
+    for name in ("wren", "yew"):
         (tmp_path / name).write_text(f"{name}-probe\n")
     options = "--config", server.config, "--probes", tmp_path
     status, found = canary(run, server.url, *options)
-    assert status == 0 and found["iris", "opt-out"] and found["jade", "opt-out"]
+    assert status == 0 and found["wren", "opt-out"] and found["yew", "opt-out"]
 
-    configure(active=["main", "jade-1"])
+    configure(active=["main", "yew-1"])
     status, found = canary(run, server.url, *options)
-    assert (status, found["iris", "key"], found["jade", "plain request"]) == (1, False, True)
-    assert post(server, api_key="iris-key").status_code == 503
-    assert server.metric("dipmark_requests_refused_total", reason="no_key", tenant="iris") == 1
+    assert (status, found["wren", "key"], found["yew", "plain request"]) == (1, False, True)
+    assert post(server, api_key="wren-key").status_code == 503
+    assert server.metric("dipmark_requests_refused_total", reason="no_key", tenant="wren") == 1
 
-    (tmp_path / "iris").write_text("jade-probe")
-    (tmp_path / "jade").write_text("a-lost-key")
+    (tmp_path / "wren").write_text("yew-probe")
+    (tmp_path / "yew").write_text("a-lost-key")
     status, found = canary(run, server.url, *options)
-    assert (status, found["iris", "access"], found["jade", "access"]) == (1, False, False)
+    assert (status, found["wren", "access"], found["yew", "access"]) == (1, False, False)
 
 
 def test_the_nginx_recipe_passes_receipts_and_verdicts_and_hides_the_metrics(configure, tmp_path):
