@@ -36,8 +36,10 @@ class Study:
     may_end: bool = True
     is_german: bool = False
     longest_prompt: float = math.inf
+    long_in: "Study | None" = None  # only the prompts whose replies there all reached the limit of tokens
 
 
+ESSAYS = Study("essays", USUAL, {"layered": 2}, model=LARGE, longest_prompt=SHORT_PROMPT)
 STUDIES = [
     Study("usual", USUAL, MAIN_ARMS),
     Study("cold", COLD, MAIN_ARMS),
@@ -50,7 +52,7 @@ STUDIES = [
     Study("large-rivals", USUAL, {"layered": 2, "gumbel": 2}, model=LARGE),
     Study("large-cold", COLD, {"layered": 1}, 2, LARGE),
     Study("german", USUAL, {"layered": 2, "gumbel": 2}, model=LARGE, is_german=True),
-    Study("essays", USUAL, {"layered": 2}, model=LARGE, longest_prompt=SHORT_PROMPT),
+    ESSAYS,
     Study("essays-hot", HOT, {"layered": 1}, 2, LARGE, longest_prompt=SHORT_PROMPT),
     Study("essays-largest", USUAL, {"layered": 1}, 4, LARGEST, longest_prompt=SHORT_PROMPT),
     Study("essays-german", USUAL, {"layered": 2}, model=LARGE, is_german=True),
@@ -63,7 +65,7 @@ FLOOR_SETTINGS = [
     *(Setting(1.0, top_p) for top_p in (0.1, 0.2, 0.3, 0.4, 0.5)),
     *(Setting(1.0, min_p=min_p) for min_p in (0.9, 0.8, 0.6, 0.4)),
 ]
-STUDIES += [Study(f"floor, {setting}", setting, {"layered": 1}, 4) for setting in FLOOR_SETTINGS]
+STUDIES += [Study(f"floor, {setting}", setting, {"layered": 1}, long_in=ESSAYS) for setting in FLOOR_SETTINGS]
 
 GERMAN_PROMPTS = [
     form.format(topic)
@@ -106,6 +108,10 @@ def run_study(study: Study, prompts: list[str], folder: Path, max_tokens: int) -
     prompts = GERMAN_PROMPTS if study.is_german else prompts
     ids = {number: chat_ids(study.model, prompts[number]) for number in range(0, len(prompts), study.every)}
     ids = {number: tokens for number, tokens in ids.items() if len(tokens) <= study.longest_prompt}
+    if study.long_in:
+        earlier = run_study(study.long_in, prompts, folder, max_tokens)
+        ended = {reply.prompt for reply in earlier if len(reply.ids) < max_tokens}
+        ids = {reply.prompt: ids[reply.prompt] for reply in earlier if reply.prompt not in ended}
     by_length = sorted(ids, key=lambda number: len(ids[number]))  # little padding within a batch
     size = BATCH_ROWS // sum(study.samples.values())
 
