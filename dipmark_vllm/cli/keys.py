@@ -17,10 +17,8 @@ from dipmark_vllm.cli.keygen import (
 from dipmark_vllm.cli.listing import JsonRowsOption, print_rows
 from dipmark_vllm.cli.options import ConfigOption
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.keys.config import KeyConfig, config_path
+from dipmark_vllm.keys.config import KeyConfig, RetiredReason, config_path
 from dipmark_vllm.scheme.watermark import SchemeName
-
-KeyArgument = Annotated[str, typer.Argument(metavar="ID", hidden=True)]
 
 _FOLLOW = "Servers that read this config follow within 10 seconds."
 _HEADINGS = {
@@ -31,6 +29,7 @@ _HEADINGS = {
     "key_fingerprint": "fingerprint",
     "activated_at": "activated",
     "retired_at": "retired",
+    "retired_reason": "reason",
     "tokenizer": "tokenizer",
 }
 
@@ -52,6 +51,7 @@ def list_keys(config: ConfigOption = None, as_json: JsonRowsOption = False) -> N
             "tenant": key.tenant,
             "activated_at": _time(key.activated_at),
             "retired_at": _time(key.retired_at),
+            "retired_reason": key.retired_reason,
         }
         for key_id, key in loaded.keys.items()
     ]
@@ -91,37 +91,69 @@ def new_key(
     source = None if tokenizer is None else Source(tokenizer, Path(), revision, trust_remote_code)
     key = NewKey(key_id, scheme, secret_file, tenant, stored_model(detector_model))
     rotates = context.info_name == "rotate"
-    for added in add_keys(config_path(config), source, key, activate=rotates):
-        if rotates:
-            print(f"Key {added} is new and active. Give the config to every detector. {_FOLLOW}")
-        else:
-            print(
-                f"Key {added} is on standby. Once every detector has it, run `dipmark keys activate {added}`."
-            )
+    added = add_keys(config_path(config), source, key, activate=rotates)
+    if rotates:
+        print(f"{_keys_are(added)} new and active. Give the config to every detector. {_FOLLOW}")
+    else:
+        them, which = ("it", added[0]) if len(added) == 1 else ("them", "--new")
+        print(
+            f"{_keys_are(added)} on standby. Once every detector has {them}, "
+            f"run `dipmark keys activate {which}`."
+        )
+
+
+def _keys_are(key_ids: list[str]) -> str:
+    return f"Key {key_ids[0]} is" if len(key_ids) == 1 else f"Keys {', '.join(key_ids)} are"
 
 
 @keys.command()
-def activate(key_id: KeyArgument, config: ConfigOption = None) -> None:
+def activate(
+    key_id: Annotated[str | None, typer.Argument(metavar="ID", hidden=True)] = None,
+    config: ConfigOption = None,
+    new: Annotated[
+        bool, typer.Option("--new", help="In place of ID: the latest new key of each model and tenant.")
+    ] = False,
+) -> None:
     """Make a standby key the one that marks its model's text."""
-    from dipmark_vllm.keys.edits import activate_key
+    from dipmark_vllm.keys.edits import activate_key, activate_new_keys
 
-    activate_key(config_path(config), key_id)
-    print(f"Key {key_id} is active. {_FOLLOW}")
+    if new == (key_id is not None):
+        raise DipmarkError("Give either a key's id or --new.")
+    if key_id is None:
+        activated = activate_new_keys(config_path(config))
+    else:
+        activate_key(config_path(config), key_id)
+        activated = [key_id]
+    print(f"{_keys_are(activated)} active. {_FOLLOW}")
 
 
 @keys.command()
 def retire(
-    key_id: KeyArgument,
+    named: Annotated[list[str] | None, typer.Argument(metavar="ID...", hidden=True)] = None,
     config: ConfigOption = None,
+    reason: Annotated[
+        RetiredReason | None,
+        typer.Option(help="Unless it is routine, verdicts warn that the mark may be forged."),
+    ] = None,
+    replaced: Annotated[
+        bool, typer.Option("--replaced", help="In place of ID: every standby key that was once active.")
+    ] = False,
     force: Annotated[
         bool, typer.Option("--force", help="Retire an active key, whose model is no longer served.")
     ] = False,
 ) -> None:
-    """Stop a key from marking. It still detects, and verdicts say that it is retired."""
-    from dipmark_vllm.keys.edits import retire_key
+    """Stop keys from marking, or record why they were retired. They still detect."""
+    from dipmark_vllm.keys.edits import replaced_keys, retire_key
 
-    retire_key(config_path(config), key_id, force=force)
-    print(f"Key {key_id} is retired. {_FOLLOW}")
+    if replaced == bool(named):
+        raise DipmarkError("Give either the ids of keys or --replaced.")
+    key_ids = named or replaced_keys(KeyConfig.load(config))
+    if not key_ids:
+        raise DipmarkError("No key on standby was once active. `dipmark keys list` shows the ids to name.")
+    retire_key(config_path(config), *key_ids, reason=reason, force=force)
+    print(f"{_keys_are(key_ids)} retired. {_FOLLOW}")
+    if reason is None:
+        print("Until a key is retired with --reason routine, verdicts warn that its mark may be forged.")
 
 
 @keys.command()

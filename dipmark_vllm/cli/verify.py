@@ -4,13 +4,16 @@ import json
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dipmark_vllm.cli.verifier import require_verifier_extra
 from dipmark_vllm.display import printable
 from dipmark_vllm.errors import DipmarkError
+
+if TYPE_CHECKING:
+    from dipmark_vllm.detect.result import OtherKey
 
 
 def verify(
@@ -53,7 +56,6 @@ def _describe(claims: dict[str, Any]) -> str:
     reading = claims.get("reading", {})
     warnings = choices.warnings_for(claims["verdict"], claims["warnings"], choices.reading_warnings(reading))
     is_marked = claims["verdict"] == "watermarked"
-    is_retired = is_marked and claims["key_retired"]
     record = dict(claims["record"])
     part = record.pop("part", None)
     verdict = claims["verdict"] + (", in that part" if part else "")
@@ -70,10 +72,8 @@ def _describe(claims: dict[str, Any]) -> str:
         "Marked": is_marked and _marked_part(claims),
         "Excluded": claims.get("excluded") and _excluded(claims["excluded"]),
         "Elsewhere": marked_parts and wording.marked_elsewhere(marked_parts),
-        "Retired": is_retired and wording.retired_key(claims["key_id"]),
-        "Other keys": " ".join(
-            wording.other_key(key["key_id"], key["key_retired"]) for key in claims.get("other_keys") or ()
-        ),
+        "Key": is_marked and wording.best_key(_key(claims)),
+        "Other keys": " ".join(wording.other_key(_key(key)) for key in claims.get("other_keys") or ()),
         "p-value": f"{claims['p_value']:.3g}, against a threshold of {claims['threshold']:g}",
         "Keys tried": f"{', '.join(claims['keys_tried'])}; the best fit is {claims['key_id']}",
         "Method": claims["method"] + (f", with {claims['model']}" if claims["model"] else ""),
@@ -85,6 +85,12 @@ def _describe(claims: dict[str, Any]) -> str:
     shown = [f"  {name + ':':12}{' '.join(value.split())}" for name, value in lines.items() if value]
     caveat = wording.MARK_MEANS if is_marked else wording.NO_MARK_MEANS
     return "\n".join(["The signature is valid, and it is about this file.", *shown, caveat])
+
+
+def _key(claim: dict[str, Any]) -> "OtherKey":
+    from dipmark_vllm.detect.result import OtherKey
+
+    return OtherKey(**{name: claim[name] for name in OtherKey.__slots__ if name in claim})
 
 
 def _marked_part(claims: dict[str, Any]) -> str:

@@ -30,6 +30,8 @@ class DetectorKey:
     tokenizer: Tokenizer = field(repr=False)
     retired: bool = False
     model: LanguageModel | None = field(default=None, repr=False)
+    tenant: str | None = None
+    retired_reason: str | None = None
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,15 @@ def detector_keys(config: KeyConfig, model: ModelChoice, key_ids: Collection[str
     else:
         models = {} if model is False else _fitted(model, tokenizers)
     return tuple(
-        DetectorKey(key_id, key.watermark, tokenizers[key_id], key.retired, models.get(key_id))
+        DetectorKey(
+            key_id,
+            key.watermark,
+            tokenizers[key_id],
+            key.retired,
+            models.get(key_id),
+            key.tenant,
+            key.retired_reason,
+        )
         for key_id, key in keys.items()
     )
 

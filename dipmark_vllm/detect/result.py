@@ -29,6 +29,8 @@ class OtherKey:
     key_id: str
     log10_p: float
     key_retired: bool = False
+    key_retired_reason: str | None = None
+    key_tenant: str | None = None
 
 
 @dataclass(slots=True)
@@ -71,6 +73,8 @@ class Detection:
     model: str | None = None  # the one that read the text for this key, whichever statistic won
     count_only_keys: list[str] | None = None  # those that the detector's model does not fit
     key_retired: bool = False
+    key_retired_reason: str | None = None  # "routine" or "leaked", where one was recorded
+    key_tenant: str | None = None  # only of a mark that was found, as a miss points to nobody
     other_keys: list[OtherKey] | None = None
     repaired: bool = False  # the figures are those of a further reading
     warnings: list[str] = field(default_factory=list)

@@ -101,11 +101,13 @@ class Verdicts:
             method="count" if scores.is_by_count[row] else weighted_method,
             model=None if key.model is None else key.model.name,
             key_retired=key.retired,
+            key_retired_reason=key.retired_reason,
             repaired=scoring.tokens.reading != "first",
             warnings=scoring.tokens.subjects[row].warnings(),
             excluded=scoring.tokens.subjects[row].excluded(),
         )
         if result.verdict == "watermarked":
+            result.key_tenant = key.tenant
             self._add_passing_keys(result, self._passing[number])
         if result.excluded is None:  # an edit can change what an exclusion matches
             result.certified_edits = self._certified.get((number, key.id), 0)
@@ -131,6 +133,7 @@ class Verdicts:
         for key_id, (log_p, comparison, scores, row) in findings.items():
             result.passages += passages(comparison.scoring, scores, row, key_id)
             if key_id != result.key_id:
-                others.append(OtherKey(key_id, log_p / _LN10, comparison.key.retired))
+                key = comparison.key
+                others.append(OtherKey(key_id, log_p / _LN10, key.retired, key.retired_reason, key.tenant))
         result.passages.sort(key=lambda passage: passage.start)
         result.other_keys = sorted(others, key=lambda other: other.log10_p) or None

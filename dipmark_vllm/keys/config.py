@@ -34,8 +34,12 @@ MAX_CONFIG_BYTES = 16 << 20  # about 50,000 keys
 RateLimit = int | Literal["unlimited"]
 Policy = Literal["default-on", "default-off", "always", "required"]
 State = Literal["active", "standby", "retired"]
+RetiredReason = Literal["routine", "leaked"]
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]  # of a key, a tenant or an analyst
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Temperature = Annotated[float, Field(ge=0.01, le=2)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+MinP = Annotated[float, Field(ge=0, lt=1)]
 
 _SECRET = re.compile(r"[0-9a-fA-F]{32}")
 _LIKE_A_SECRET = re.compile(r"[0-9a-fA-F]{12,}")  # a typo may have cut it
@@ -62,6 +66,7 @@ class Key(_Table):
     detector_model: str | None = Field(None, min_length=1)
     tenant: Name | None = None
     retired: bool = False
+    retired_reason: RetiredReason | None = None
     activated_at: datetime | None = None
     retired_at: datetime | None = None
 
@@ -92,6 +97,12 @@ class Key(_Table):
             raise ValueError("must be a hub name or a folder, so that a config never sends text anywhere")
         return model
 
+    @model_validator(mode="after")
+    def _has_a_reason_only_if_retired(self) -> Self:
+        if self.retired_reason is not None and not self.retired:
+            raise ValueError("retired_reason needs retired = true")
+        return self
+
     @property
     def watermark(self) -> Watermark:
         secret = bytes.fromhex(self.secret.get_secret_value())
@@ -113,10 +124,19 @@ class Key(_Table):
 class Floor(_Table):
     """The `[floor]` table: the least freedom that a request's sampling settings must leave."""
 
-    temperature: float = Field(0.2, ge=0.01, le=2)
-    top_p: float = Field(0.4, gt=0, le=1)
-    min_p: float = Field(0.6, ge=0, lt=1)  # the highest that passes
+    temperature: Temperature = 0.2
+    top_p: TopP = 0.4
+    min_p: MinP = 0.6  # the highest that passes
     raise_requests: bool = False
+
+
+class TenantFloor(_Table):
+    """A tenant's `floor`. What it leaves out is the config's."""
+
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
+    min_p: MinP | None = None
+    raise_requests: bool | None = None
 
 
 class Tenant(_Table):
@@ -124,6 +144,7 @@ class Tenant(_Table):
 
     revoked: bool = False  # the digests stay, so that their holder can be told why she is refused
     policy: Policy | None = None
+    floor: TenantFloor = Field(default_factory=lambda: TenantFloor())
     api_key_sha256: list[Digest] = []  # without any, it is served only through the gateway
     probe_sha256: list[Digest] = []  # those of `api_key_sha256` whose requests are counted apart
 
@@ -198,6 +219,11 @@ class KeyConfig(_Table):
         """The secret files and tokenizers that the keys name."""
         names = [name for key in self.keys.values() for name in (key.secret_file, key.tokenizer) if name]
         return [resolve(name, self.folder) for name in dict.fromkeys(names)]
+
+    def floor_of(self, tenant: str | None) -> Floor:
+        if tenant not in self.tenants:
+            return self.floor
+        return self.floor.model_copy(update=self.tenants[tenant].floor.model_dump(exclude_none=True))
 
     def state_of(self, key_id: str) -> State:
         return _state(self.keys[key_id], key_id in self.active)
@@ -288,6 +314,8 @@ def _state(key: Key, is_active: bool) -> State:
 
 def _describe(location: tuple[int | str, ...], message: str) -> str:
     message = message.removeprefix("Value error, ").replace("Extra inputs are not permitted", "unknown field")
-    if message == "unknown field" and location[-1] in KeyConfig.model_fields:
+    if message == "unknown field" and location[-1] in Floor.model_fields:
+        message = "belongs in [floor] or [tenants.NAME.floor]"
+    elif message == "unknown field" and location[-1] in KeyConfig.model_fields:
         message = "belongs above the first [keys.ID] table"
     return f"{'.'.join(map(str, location))}: {message}" if location else message

@@ -14,8 +14,8 @@ import tomlkit
 from tomlkit.items import InlineTable
 
 from dipmark_vllm.errors import ConfigError
-from dipmark_vllm.keys.config import MAX_CONFIG_BYTES, KeyConfig, read_config_text
-from dipmark_vllm.keys.pieces import SECTIONS, split, tables_in
+from dipmark_vllm.keys.config import MAX_CONFIG_BYTES, KeyConfig, RetiredReason, read_config_text
+from dipmark_vllm.keys.pieces import SECTIONS, Place, split, tables_in
 from dipmark_vllm.keys.storage import locked, store
 
 _TOP = 0  # the piece above the first header
@@ -28,11 +28,7 @@ class Draft:
         self.new_files: list[Path] = []  # which only this draft points to
         self._pieces = split(text)
         self._opened: dict[int, tomlkit.TOMLDocument] = {}
-        self._piece_of = {
-            place: index
-            for index, piece in enumerate(self._pieces)
-            for place in tables_in(tomllib.loads(piece))
-        }
+        self._piece_of = _piece_of_each_table(self._pieces)
         top = self._open(_TOP)
         self._inline_sections = {section for section in SECTIONS if isinstance(top.get(section), InlineTable)}
 
@@ -82,7 +78,7 @@ class Draft:
                 listed.append(key_id)
             self._record_time(key_id, "activated_at")
 
-    def retire(self, key_id: str) -> None:
+    def retire(self, key_id: str, reason: RetiredReason | None) -> None:
         top = self._open(_TOP)
         listed = top["active"]
         if listed == key_id:
@@ -91,6 +87,8 @@ class Draft:
             listed.remove(key_id)
         self.set_flag("keys", key_id, "retired")
         self._record_time(key_id, "retired_at")
+        if reason is not None:
+            self.table("keys", key_id)["retired_reason"] = reason
 
     def checked(self) -> KeyConfig:
         text = self._text()
@@ -126,6 +124,17 @@ class Draft:
         table = self.table("keys", key_id)
         if field not in table:
             table[field] = datetime.now(UTC).replace(microsecond=0)
+
+
+def _piece_of_each_table(pieces: list[str]) -> dict[Place, int]:
+    """`[tenants.NAME.floor]` is a piece too, but the tenant's own fields do not go there."""
+    piece_of: dict[Place, int] = {}
+    for index, piece in enumerate(pieces):
+        for place, table in tables_in(tomllib.loads(piece)).items():
+            is_only_a_floor = table.keys() == {"floor"}
+            if place not in piece_of or not is_only_a_floor:
+                piece_of[place] = index
+    return piece_of
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from dipmark_vllm.errors import ConfigError, TokenizerError
-from dipmark_vllm.keys.config import NAME_PATTERN, Key, KeyConfig, Policy, resolve
+from dipmark_vllm.keys.config import NAME_PATTERN, Key, KeyConfig, Policy, RetiredReason, resolve
 from dipmark_vllm.keys.editing import Draft, drafting, editing
 from dipmark_vllm.keys.storage import locked, share_like, store
 from dipmark_vllm.keys.tokenizers.loading import Source, fingerprinter, key_tokenizer
@@ -88,7 +88,10 @@ def add_keys_to(
     active = _by_seat(config, config.active)
     seats = _seats_to_fill(list(active), saved, key.tenant)
     if len(seats) > 1 and (key.key_id or key.secret_file):
-        raise ConfigError("Several keys are active, so --id and --secret-file need --tokenizer or --tenant.")
+        raise ConfigError(
+            "Several keys are active, so --id and --secret-file need --tokenizer or --tenant. "
+            "Without them, each active key gets a successor with an id of its own."
+        )
     save_copy = cache(lambda name: _fetch(Source(name, config.folder)).save(config.folder))
     replaced = {}
     for seat in seats:
@@ -116,16 +119,41 @@ def activate_key(path: Path, key_id: str) -> None:
         draft.activate({key_id: _by_seat(config, config.active).get(seat)})
 
 
-def retire_key(path: Path, key_id: str, *, force: bool = False) -> None:
-    """Leave `key_id` able to detect only. An active key needs `force`."""
+def activate_new_keys(path: Path) -> list[str]:
+    """Activate the last key of each tokenizer and tenant, if it was never active. Returns their ids."""
     with editing(path) as (config, draft):
-        _require_key(config, key_id)
-        if key_id in config.active and not force:
-            raise ConfigError(
-                f"Key {key_id} is active, and its model cannot be served without a key. "
-                "Run `dipmark keys rotate` first, or pass --force if that model is no longer served."
-            )
-        draft.retire(key_id)
+        active, states = _by_seat(config, config.active), config.states()
+        last = _by_seat(config, [key_id for key_id, state in states.items() if state != "retired"])
+        replaced = {
+            key_id: active.get(seat)
+            for seat, key_id in last.items()
+            if states[key_id] == "standby" and config.keys[key_id].activated_at is None
+        }
+        if not replaced:
+            raise ConfigError("No new key is on standby. `dipmark keys add` makes them.")
+        draft.activate(replaced)
+    return list(replaced)
+
+
+def retire_key(path: Path, *key_ids: str, reason: RetiredReason | None = None, force: bool = False) -> None:
+    """Leave these keys able to detect only. An active one needs `force`. A retired one takes the `reason`."""
+    with editing(path) as (config, draft):
+        for key_id in key_ids:
+            _require_key(config, key_id)
+            if key_id in config.active and not force:
+                raise ConfigError(
+                    f"Key {key_id} is active, and its model cannot be served without a key. "
+                    "Run `dipmark keys rotate` first, or pass --force if that model is no longer served."
+                )
+            if reason == "routine" and config.keys[key_id].retired_reason == "leaked":
+                raise ConfigError(f"Key {key_id} was retired because it leaked, and that reason stands.")
+            draft.retire(key_id, reason)
+
+
+def replaced_keys(config: KeyConfig) -> list[str]:
+    """Those that were once active, and are now on standby."""
+    on_standby = (key_id for key_id, state in config.states().items() if state == "standby")
+    return [key_id for key_id in on_standby if config.keys[key_id].activated_at is not None]
 
 
 def repair_keys(path: Path, tokenizer: str | Source) -> list[str]:

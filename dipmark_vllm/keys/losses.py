@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from dipmark_vllm.keys.config import Analyst, Key, KeyConfig, Tenant
+from dipmark_vllm.keys.config import Analyst, Floor, Key, KeyConfig, Tenant
 from dipmark_vllm.keys.pieces import SECTIONS, Place, Tables
 
 _KEY_FIELDS = ("tenant", "scheme", "window", "layers", "alpha", "gamma", "tokenizer_fingerprint")
@@ -20,11 +20,14 @@ class Ended:
     digests: set[str] = field(default_factory=set)
     holders: set[Place] = field(default_factory=set)  # until they are renewed
     keys: set[str] = field(default_factory=set)
+    leaked_keys: set[str] = field(default_factory=set)
 
     def note_flags(self, tables: Tables) -> None:
         for (section, name), table in tables.items():
             if section == "keys" and table.get("retired") is True:
                 self.keys.add(name)
+                if table.get("retired_reason") == "leaked":
+                    self.leaked_keys.add(name)
             elif section != "keys" and table.get("revoked") is True:
                 self.holders.add((section, name))
                 self.digests.update(listed_digests(table))
@@ -73,7 +76,7 @@ def losses(known: KeyConfig, ended: Ended, config: KeyConfig) -> dict[Place, str
         *_lost_from_keys(known, config),
         *_lost_from_holders(known, config),
         *_brought_back(ended, config),
-        *_lost_from_floor(known, config),
+        *_lost_from_floors(known, config),
     ]
     return dict(reversed(found))  # a table's first loss explains its others
 
@@ -103,6 +106,8 @@ def _brought_back(ended: Ended, config: KeyConfig) -> Iterator[tuple[Place, str]
     for key_id, key in config.keys.items():
         if key_id in ended.keys and not key.retired:
             yield ("keys", key_id), f"key {key_id} was retired"
+        elif key_id in ended.leaked_keys and key.retired_reason != "leaked":
+            yield ("keys", key_id), f"key {key_id} was retired because it leaked"
     for place, holder in holders_in(config).items():
         if holder.revoked:
             continue
@@ -112,16 +117,23 @@ def _brought_back(ended: Ended, config: KeyConfig) -> Iterator[tuple[Place, str]
             yield place, f"{_title(place)} has an API key that was revoked or replaced"
 
 
-def _lost_from_floor(known: KeyConfig, config: KeyConfig) -> Iterator[tuple[Place, str]]:
-    """Deleting a line may be meant, so it counts only where the default lets more requests through."""
-    before, floor = known.floor, config.floor
-    is_looser = {
-        "temperature": floor.temperature < before.temperature,
-        "top_p": floor.top_p < before.top_p,
-        "min_p": floor.min_p > before.min_p,
-    }
-    if lost := _lost_fields(before, floor, filter(is_looser.get, is_looser)):
+def _lost_from_floors(known: KeyConfig, config: KeyConfig) -> Iterator[tuple[Place, str]]:
+    """Deleting a line may be meant, so it counts only where what takes its place lets more through."""
+    if lost := _lost_fields(known.floor, config.floor, _loosened(known.floor, config.floor)):
         yield ("floor", ""), f"the floor has lost {lost}"
+    for name in known.tenants.keys() & config.tenants.keys():
+        loosened = _loosened(known.floor_of(name), config.floor_of(name))
+        if lost := _lost_fields(known.tenants[name].floor, config.tenants[name].floor, loosened):
+            yield ("tenants", name), f"the floor of tenant {name} has lost {lost}"
+
+
+def _loosened(before: Floor, after: Floor) -> list[str]:
+    is_looser = {
+        "temperature": after.temperature < before.temperature,
+        "top_p": after.top_p < before.top_p,
+        "min_p": after.min_p > before.min_p,
+    }
+    return [name for name in is_looser if is_looser[name]]
 
 
 def _lost_fields(before: BaseModel, after: BaseModel, names: Iterable[str]) -> str:

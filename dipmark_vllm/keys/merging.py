@@ -22,10 +22,7 @@ def narrowed(config: KeyConfig, ended: Ended, tables: Tables, is_complete: bool)
             for name, holder in holders.items()
         }
 
-    keys = {
-        key_id: key.model_copy(update={"retired": True}) if key_id in ended.keys else key
-        for key_id, key in config.keys.items()
-    }
+    keys = {key_id: _narrowed_key(key, key_id, ended) for key_id, key in config.keys.items()}
     return config.model_copy(
         update={
             "keys": keys,
@@ -34,6 +31,13 @@ def narrowed(config: KeyConfig, ended: Ended, tables: Tables, is_complete: bool)
             "analysts": narrow("analysts", config.analysts),
         }
     )
+
+
+def _narrowed_key(key: Key, key_id: str, ended: Ended) -> Key:
+    if key_id not in ended.keys:
+        return key
+    reason = "leaked" if key_id in ended.leaked_keys else key.retired_reason
+    return key.model_copy(update={"retired": True, "retired_reason": reason})
 
 
 def _narrowed_holder(holder: Holder, place: Place, tables: Tables, ended: Ended, is_complete: bool) -> Holder:

@@ -38,6 +38,7 @@ def salvage(text: str) -> Tables:
         lines = piece.split("\n")
         for end in range(len(lines), 0, -1)[:_MOST_BROKEN_LINES]:
             with suppress(ValueError, RecursionError):
-                tables |= tables_in(tomllib.loads("\n".join(lines[:end])))
+                for place, table in tables_in(tomllib.loads("\n".join(lines[:end]))).items():
+                    tables[place] = tables.get(place, {}) | table  # a tenant's floor can be a piece apart
                 break
     return tables

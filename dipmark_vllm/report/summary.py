@@ -17,7 +17,7 @@ from dipmark_vllm.report.sharing import SharedPassages
 
 CSV_HEADER = (
     *("name", "verdict", "result", "p_value", "log10_p", "key_id", "method", "warnings", "checked_at"),
-    *("part", "folder", "other_keys", "marked_members", "shared_with", "excluded_characters"),
+    *("part", "folder", "other_keys", "marked_members", "shared_with", "excluded_characters", "tenants"),
 )
 
 _STATUSES = ("marked", "in-part", "unread", "plain")  # the most urgent first
@@ -42,6 +42,7 @@ class SummaryRow:
     part: str = ""  # empty for the author's own text
     parts: list["SummaryRow"] = field(default_factory=list)
     other_keys: str = ""
+    tenants: str = ""  # of all the keys that were found
     marked_members: str = ""
     shared_with: int | None = None
     excluded_characters: int | None = None
@@ -64,6 +65,7 @@ class SummaryRow:
         )
         if result.error is not None:
             return row
+        tenants = [result.key_tenant, *(key.key_tenant for key in result.other_keys or ())]
         return replace(
             row,
             p_value=result.p_value,
@@ -72,6 +74,7 @@ class SummaryRow:
             key_id=result.key_id if row.is_marked else "",
             method=result.method,
             other_keys=", ".join(key.key_id for key in result.other_keys or ()),
+            tenants=", ".join(dict.fromkeys(filter(None, tenants))),
             marked_members="; ".join(map(str, wording.marked_members(record, result).values())),
             shared_with=result.shared_with,
             excluded_characters=result.excluded.length if result.excluded else None,
@@ -112,6 +115,7 @@ class SummaryRow:
             _as_text(self.marked_members),
             self.shared_with,
             self.excluded_characters,
+            _as_text(self.tenants),
         ]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from dipmark_vllm.detect.exclusion import merged
 from dipmark_vllm.detect.readings import DISGUISE_WARNING
-from dipmark_vllm.detect.result import Detection, Excluded, Range
+from dipmark_vllm.detect.result import Detection, Excluded, OtherKey, Range
 from dipmark_vllm.detect.texts import Pool
 from dipmark_vllm.display import counted
 from dipmark_vllm.reading.record import Part, PartKind, Record
@@ -40,7 +40,11 @@ _MOST_PERCENT = 95  # passages are estimates, so no share is claimed above this
 _RAREST_LOG10 = -12
 _LARGE_NUMBERS = ((10**9, "billion"), (10**6, "million"))
 _COUNTABLE: set[PartKind] = {"comment", "quotation", "prompt", "tool call"}
-_MAY_BE_FORGED = "If its secret leaked, it may be forged."
+_RETIRED = {
+    None: "is retired. If its secret leaked, it may be forged.",
+    "routine": "was retired in a routine rotation.",
+    "leaked": "was retired because its secret leaked. The mark may be forged.",
+}
 _TERMINAL_REMEDY = " (in a terminal: "
 
 
@@ -162,15 +166,25 @@ def _members(names: Sequence[str]) -> str:
 
 
 def _keys(result: Detection) -> Iterator[str]:
-    yield retired_key(result.key_id) if result.key_retired else f"The mark is that of key {result.key_id}."
-    for key in result.other_keys or ():
-        yield other_key(key.key_id, key.key_retired)
+    yield best_key(result)
+    yield from map(other_key, result.other_keys or ())
 
 
-def other_key(key_id: str, is_retired: bool) -> str:
-    return f"The mark of key {key_id} was found too" + (
-        f", and that key is retired. {_MAY_BE_FORGED}" if is_retired else "."
-    )
+def best_key(key: Detection | OtherKey) -> str:
+    return f"The mark is that of {_key_name(key)}" + (f", which {_retired(key)}" if key.key_retired else ".")
+
+
+def other_key(key: OtherKey) -> str:
+    ending = f", and that key {_retired(key)}" if key.key_retired else "."
+    return f"The mark of {_key_name(key)} was found too{ending}"
+
+
+def _key_name(key: Detection | OtherKey) -> str:
+    return f"tenant {key.key_tenant}'s key {key.key_id}" if key.key_tenant else f"key {key.key_id}"
+
+
+def _retired(key: Detection | OtherKey) -> str:
+    return _RETIRED.get(key.key_retired_reason, _RETIRED[None])
 
 
 def _miss(result: Detection) -> Iterator[str]:
@@ -214,10 +228,6 @@ def tally_of_shared(results: int) -> str:
         "that is marked in them, so do not count them as separate findings yet. If it is a task sheet or a "
         "quoted source, exclude it and check again."
     )
-
-
-def retired_key(key_id: str) -> str:
-    return f"The mark is that of key {key_id}, which is retired. {_MAY_BE_FORGED}"
 
 
 def figures(result: Detection) -> Iterator[str]:

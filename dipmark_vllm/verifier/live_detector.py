@@ -55,7 +55,16 @@ class LiveDetector:
         for key_id in dict.fromkeys([*_active_in_order(config), *config.keys]):
             key = config.keys[key_id]
             if fit := self._fits.get(_kind_of(key)) or earlier.get(key_id):
-                keys.append(replace(fit, id=key_id, watermark=key.watermark, retired=key.retired))
+                keys.append(
+                    replace(
+                        fit,
+                        id=key_id,
+                        watermark=key.watermark,
+                        retired=key.retired,
+                        tenant=key.tenant,
+                        retired_reason=key.retired_reason,
+                    )
+                )
         self.current = Detector(tuple(keys), config.threshold)
 
 

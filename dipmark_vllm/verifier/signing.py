@@ -34,7 +34,8 @@ TECHNIQUE = "DiPmark text watermark, format 1"
 _ALGORITHM = "EdDSA"
 _PEM_BLOCK = re.compile(rb"-----BEGIN [A-Z ]+-----.+?-----END [A-Z ]+-----", re.DOTALL)
 _RESULT_CLAIMS = (
-    *("verdict", "p_value", "log10_p", "threshold", "key_id", "key_retired"),
+    *("verdict", "p_value", "log10_p", "threshold"),
+    *("key_id", "key_tenant", "key_retired", "key_retired_reason"),
     *("method", "model", "count_only_keys", "repaired"),
 )
 

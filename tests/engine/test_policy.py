@@ -81,6 +81,18 @@ def test_only_requests_that_will_be_marked_are_raised(settings, outcome, raised)
     assert (decision.outcome, decision.raised) == (outcome, raised)
 
 
+def test_a_tenants_floor_changes_no_other_tenants_requests():
+    floors = {"plain": {}, "classifier": {"raise_requests": False}, "writer": {"temperature": 0.9}}
+    tenants = {name: Tenant(floor=floor) for name, floor in floors.items()}
+    keys = keyring(floor=Floor(temperature=0.5, raise_requests=True), tenants=tenants)
+    greedy = [policy.decide(SamplingParams(temperature=0), keys, policy.Caller(name)) for name in floors]
+    assert [(each.outcome, each.raised.get("temperature")) for each in greedy] == [
+        ("marked", 0.5),
+        ("unmarkable", None),
+        ("marked", 0.9),
+    ]
+
+
 def test_short_requests_can_be_turned_off():
     for settings in ({"max_tokens": 3}, {"max_tokens": 1, "prompt_logprobs": 1}):
         with pytest.raises(Refusal, match="too short to mark"):

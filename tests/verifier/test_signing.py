@@ -11,6 +11,7 @@ import zipfile
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
+from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.verifier.paths import DETECT, PUBLIC_KEYS, REPORT
 from tests.samples import HUMAN, JOURNEYS, MARKED
 from tests.support import DATA, SECRET, write_config
@@ -187,6 +188,34 @@ def test_verify_shows_a_retired_key_and_a_partly_marked_text(tmp_path, verify):
     text = f"{HUMAN}\n\n{MARKED}"
     said = verify(sign(config, text=text), text, config)[1]
     assert "which is retired" in said and "at least" in said and "does not clear the rest" in said
+
+
+@pytest.mark.parametrize(
+    ("reason", "words"), [(None, "If its secret leaked"), ("routine", "routine"), ("leaked", "because its")]
+)
+def test_every_output_names_the_tenant_and_says_why_its_key_is_retired(tmp_path, run, verify, reason, words):
+    old = {"tenant": "acme", "retired": True} | ({"retired_reason": reason} if reason else {})
+    keys = {"next": {"secret": SECRET[::-1]}, "main": old}
+    config = write_config(tmp_path / "two.toml", keys, tenants={"acme": {}})
+    signed = verify(sign(config, text=MARKED), MARKED, config)[1]
+    detect = ("detect", tmp_path / "essay.txt", "--config", config)
+    printed = run(*detect, "--html", tmp_path / "page.html")[1]
+    for output in (signed, printed, html.unescape((tmp_path / "page.html").read_text("utf-8"))):
+        said = " ".join(output.split())
+        assert "tenant acme's key main" in said and words in said
+        assert ("forged" in said) == (reason != "routine")
+    result = json.loads(run(*detect, "--json")[1])
+    assert (result["key_tenant"], result.get("key_retired_reason")) == ("acme", reason)
+    assert "key_tenant" not in client_for(config).post(DETECT, json={"text": HUMAN, "keys": ["main"]}).json()
+
+
+def test_the_tenant_of_a_second_key_is_signed_too(tmp_path, verify):
+    text = (DATA / "parts" / "two-keys.txt").read_text("utf-8")
+    stored = KeyConfig.load(DATA / "parts" / "two-keys.toml").keys
+    keys = {name: {"secret": key.secret.get_secret_value(), "tenant": name} for name, key in stored.items()}
+    config = write_config(tmp_path / "two.toml", keys, tenants={name: {} for name in keys})
+    said = verify(sign(config, text=text), text, config)[1]
+    assert "tenant k's key k" in said and "tenant spring's key spring" in said
 
 
 def test_rotating_the_wrong_file_is_not_called_a_rotation(config_file, tmp_path, run):

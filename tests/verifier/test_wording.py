@@ -60,10 +60,13 @@ def test_a_share_is_a_least_and_the_strongest_sentence_is_quoted(said):
 
 def test_every_key_is_named_with_its_passages_though_they_overlap(said):
     passages = [Passage(14, 45, "new", (14, 26), 5), Passage(27, 59, "old", (46, 59), 4)]
-    result = replace(FOUND, passages=passages, other_keys=[OtherKey("old", -6, key_retired=True)])
+    result = replace(
+        FOUND, passages=passages, other_keys=[OtherKey("old", -6, key_retired=True, key_tenant="acme")]
+    )
     shown = said(ESSAY, result)
     assert "key old was found too, and that key is retired" in shown and "at least 11% of" in shown
     assert csv_row(ESSAY, result)["other_keys"] == "old"
+    assert csv_row(ESSAY, result)["tenants"] == "acme"
     if "<mark" in shown:
         assert re.findall('<mark data-label="(.*?)"', shown) == ["key new", "key new and key old", "key old"]
         assert TEXT in re.sub("<.*?>", "", shown) and shown.count("</mark>") == 3

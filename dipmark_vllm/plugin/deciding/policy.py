@@ -72,7 +72,7 @@ def _by_policy(params: "SamplingParams", keyring: Keyring, caller: Caller) -> De
     if policy == "default-off" and not asks:
         return Decision(Outcome.OPTED_OUT, "policy")
 
-    floor = keyring.config.floor
+    floor = keyring.config.floor_of(caller.tenant)
     raised = raised_settings(params, floor)
     if not raised:
         return _drawn(Outcome.MARKED, "requested" if asks else "policy", keyring, named, caller)
