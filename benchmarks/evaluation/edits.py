@@ -1,6 +1,5 @@
 """Attacks that need no model. Each maps a reply to token ids, the same on every run."""
 
-import re
 from collections.abc import Callable
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from benchmarks.evaluation.arms import VOCABULARY
 from benchmarks.evaluation.generate import Reply
 from benchmarks.evaluation.studies import SMALL, tokenizer_named
+from dipmark_vllm.measure.edits import without_words
 
 Edit = Callable[[Reply], list[int]]
 
@@ -27,9 +27,7 @@ def replace_tokens(share: float) -> Edit:
 def delete_words(share: float) -> Edit:
     def edit(reply: Reply) -> list[int]:
         rng, tokenizer = np.random.default_rng([reply.prompt, *reply.ids]), tokenizer_named(SMALL)
-        text = re.sub(
-            r" ?\S+", lambda word: "" if rng.random() < share else word[0], tokenizer.decode(reply.ids)
-        )
+        text = without_words(tokenizer.decode(reply.ids), share, rng.random)
         return tokenizer.encode(text, add_special_tokens=False)
 
     return edit

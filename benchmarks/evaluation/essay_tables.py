@@ -16,7 +16,6 @@ from benchmarks.evaluation.tables import Rows, diversity_kept
 from dipmark_vllm.detect import Detector
 from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
 
-KINDS = {"Pasted": essays.pasted, "Edited": essays.edited, "Interleaved": essays.interleaved}
 # The replies' study, and the model that reads them.
 SETTINGS = {
     "360M": ("essays", LARGE),
@@ -80,9 +79,9 @@ class EssayResults:
         return [reply for reply in replies if not essays.is_for_tuning(reply.prompt)]
 
     def made(self, study: str, kind: str, count: int) -> list[Essay]:
-        if kind in KINDS:
+        if kind in essays.KINDS:
             others = essays.german_texts() if study == "essays-german" else self._human
-            return essays.essays(KINDS[kind], self._unseen(study), others, count)
+            return essays.essays(essays.KINDS[kind], self._unseen(study), others, count)
         return essays.essays(
             essays.pasted, self._unseen(study), essays.machine_texts(self._replies(study)), count
         )
@@ -90,7 +89,7 @@ class EssayResults:
     def essays(self, count: int) -> Rows:
         yield ["", "", "reader", "essays", "found", "if told where", "highlights right", "marked text shown"]
         for title, (study, reader) in SETTINGS.items():
-            for kind in [*KINDS, *(["Among machine text"] if title == "360M" else [])]:
+            for kind in [*essays.KINDS, *(["Among machine text"] if title == "360M" else [])]:
                 made = self.made(study, kind, count)
                 for model in (stored_model(reader, self._folder), None):
                     outcomes = (outcome(helped.detector(essay.key, model), essay) for essay in made)

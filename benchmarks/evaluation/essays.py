@@ -18,17 +18,23 @@ from dipmark_vllm.detect.cleaning import CLEANING
 from dipmark_vllm.detect.repairs import REPAIRS
 from dipmark_vllm.detect.rewriting import rewrite
 from dipmark_vllm.keys.tokenizers.loading import load_tokenizer
+from dipmark_vllm.measure.edits import (
+    SENTENCE_END,
+    Piece,
+    first_sentences,
+    followed,
+    interleaved,
+    joined,
+    pasted,
+    sentences,
+    without_markdown,
+)
 
 THESAURUS = Path("/usr/share/mythes/th_en_US_v2.dat")  # Debian's mythes-en-us
 MARKED_TOKENS = range(120, 201)
-OTHER_TOKENS = 800
 TUNING_EVERY = 5  # every fifth prompt and human piece is kept for tuning, and is in no published essay
 
 _SWAPPED_WORDS = 1 / 20
-_SENTENCE_END = re.compile(
-    r"(?<=[.!?])(?<![\d.]\.)(?<![A-Z]\.)(?<![A-Z][a-z]\.) +|(?<=[.!?][\"”]) +|\s*\n\s*"
-)
-_MARKDOWN = re.compile(r"^[ \t]*(?:#+|[-*+]|\d+\.) +|\*\*|`+", re.MULTILINE)
 
 
 class Essay(NamedTuple):
@@ -37,7 +43,6 @@ class Essay(NamedTuple):
     is_marked: NDArray[np.bool_]  # for each character
 
 
-Piece = tuple[str, bool]  # some text, and whether it is marked
 Kind = Callable[[str, list[str], random.Random], list[Piece]]
 
 
@@ -45,14 +50,9 @@ def is_for_tuning(number: int) -> bool:
     return number % TUNING_EVERY == 0
 
 
-def pasted(reply: str, others: list[str], rng: random.Random) -> list[Piece]:
-    at = rng.randrange(len(others) + 1)
-    return [(" ".join(others[:at]) + "\n\n", False), (reply, True), ("\n\n" + " ".join(others[at:]), False)]
-
-
 def edited(reply: str, others: list[str], rng: random.Random) -> list[Piece]:
     """The reply loses its Markdown, has one word in 20 swapped, and has its sentences shuffled."""
-    plain = _MARKDOWN.sub("", reply)
+    plain = without_markdown(reply)
     words = list(re.finditer(r"\S+", plain))
     swappable = [word for word in words if word[0] in _synonyms()]
     swapped = rng.sample(swappable, min(round(len(words) * _SWAPPED_WORDS), len(swappable)))
@@ -60,18 +60,10 @@ def edited(reply: str, others: list[str], rng: random.Random) -> list[Piece]:
         plain = plain[: word.start()] + rng.choice(_synonyms()[word[0]]) + plain[word.end() :]
     shuffled = sentences(plain)
     rng.shuffle(shuffled)
-    return pasted("".join(map(_followed, shuffled)).rstrip(), others, rng)
+    return pasted("".join(map(followed, shuffled)).rstrip(), others, rng)
 
 
-def interleaved(reply: str, others: list[str], rng: random.Random) -> list[Piece]:
-    """Each marked sentence is followed by another writer's."""
-    marked = sentences(reply)
-    at = rng.randrange(max(len(others) - len(marked), 0) + 1)
-    pieces = [(_followed(sentence), False) for sentence in others[:at]]
-    for number, sentence in enumerate(marked, at):
-        pieces.append((_followed(sentence), True))
-        pieces += [(_followed(other), False) for other in others[number : number + 1]]
-    return pieces + [(_followed(sentence), False) for sentence in others[at + len(marked) :]]
+KINDS = {"Pasted": pasted, "Edited": edited, "Interleaved": interleaved}
 
 
 def essays(kind: Kind, replies: Sequence[Reply], others: Sequence[str], count: int) -> list[Essay]:
@@ -87,7 +79,7 @@ def essays(kind: Kind, replies: Sequence[Reply], others: Sequence[str], count: i
             text = _to_last_sentence_end(text)
         pieces = kind(text.strip(), _some_sentences(others, rng), rng)
         is_marked = np.concatenate([np.full(len(words), marked) for words, marked in pieces])
-        made.append(Essay(reply.key, "".join(words for words, _ in pieces), is_marked))
+        made.append(Essay(reply.key, joined(pieces), is_marked))
     return made
 
 
@@ -107,30 +99,13 @@ def plainly_typed(text: str) -> str:
     return rewrite(text, CLEANING + REPAIRS)
 
 
-def sentences(text: str) -> list[str]:
-    return [sentence for sentence in _SENTENCE_END.split(text) if sentence]
-
-
-def _followed(sentence: str) -> str:
-    """A heading or a list's item keeps its own line."""
-    return sentence + (" " if sentence.rstrip('"”').endswith((".", "!", "?")) else "\n")
-
-
 def _to_last_sentence_end(text: str) -> str:
-    ends = [match.start() for match in _SENTENCE_END.finditer(text)]
+    ends = [match.start() for match in SENTENCE_END.finditer(text)]
     return text[: ends[-1]] if ends and ends[-1] > len(text) // 2 else text
 
 
 def _some_sentences(texts: Sequence[str], rng: random.Random) -> list[str]:
-    tokenizer = load_tokenizer(SMALL)
-    chosen, tokens = [], 0
-    for text in rng.sample(texts, len(texts)):
-        for sentence in sentences(plainly_typed(text)):
-            chosen.append(sentence)
-            tokens += len(tokenizer.encode(f" {sentence}").ids)
-            if tokens >= OTHER_TOKENS:
-                return chosen
-    return chosen
+    return first_sentences(map(plainly_typed, rng.sample(texts, len(texts))), load_tokenizer(SMALL))
 
 
 @cache

@@ -21,8 +21,12 @@ def capacity(
         typer.Option(
             metavar="FILE",
             show_default="36 built in",
-            help="JSON lines with prompt, and language or group; or .txt.",
+            help="JSON lines with a prompt or a chat request's messages; or .txt.",
         ),
+    ] = None,
+    human: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Human prose to mix replies into: .txt, or .jsonl with text."),
     ] = None,
     config: ConfigOption = None,
     model: ServedModelOption = None,
@@ -53,11 +57,12 @@ def capacity(
     plot: PlotOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
 ) -> None:
-    """Measure how much of a server's text detection needs.
+    """Measure how much of a server's text detection needs, and what survives edits.
 
     URL is a server that marks, or a saved run (.json).
     """
     from dipmark_vllm.keys.config import KeyConfig
+    from dipmark_vllm.measure.capacity.alterations import read_human
     from dipmark_vllm.measure.capacity.collect import Plan, measure
     from dipmark_vllm.measure.capacity.prompts import BUILT_IN, read_prompts
     from dipmark_vllm.measure.capacity.run import Run
@@ -71,14 +76,25 @@ def capacity(
         raise DipmarkError("--top-p must be above 0, and at most 1.")
     check_output(output, "capacity run")
     check_output(plot, "plot")
-    if output and output.resolve() in {path.resolve() for path in (compare, Path(url)) if path}:
+    if output and output.resolve() in {
+        path.resolve() for path in (compare, Path(url), prompts, human) if path
+    }:
         raise DipmarkError(f"Writing {output} would overwrite one of this run's inputs.")
     before = Run.load(compare) if compare else None
     if url.lower().endswith(".json"):
+        if human:
+            raise DipmarkError("A saved run holds no text, so --human needs a server's URL.")
         run = Run.load(Path(url))
     else:
         plan = Plan(
-            read_prompts(prompts or BUILT_IN), temperatures, top_p, top_k, max_tokens, samples, concurrency
+            read_prompts(prompts or BUILT_IN),
+            temperatures,
+            top_p,
+            top_k,
+            max_tokens,
+            samples,
+            concurrency,
+            read_human(human) if human else (),
         )
         progress = progress_bar()
         with Client(url, model, timeout=3600) as client, progress:

@@ -30,6 +30,7 @@ DEFAULT_TEXTS_PER_HOUR = 600
 KEYGEN_HINT = "Make one with `dipmark keygen --tokenizer MODEL`."
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 MAX_CONFIG_BYTES = 16 << 20  # about 50,000 keys
+SCHEME_SETTINGS = {"layered": ("window", "layers"), "paper": ("window", "alpha", "gamma")}
 
 RateLimit = int | Literal["unlimited"]
 Policy = Literal["default-on", "default-off", "always", "required"]

@@ -13,7 +13,15 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from dipmark_vllm.errors import ConfigError, TokenizerError
-from dipmark_vllm.keys.config import NAME_PATTERN, Key, KeyConfig, Policy, RetiredReason, resolve
+from dipmark_vllm.keys.config import (
+    NAME_PATTERN,
+    SCHEME_SETTINGS,
+    Key,
+    KeyConfig,
+    Policy,
+    RetiredReason,
+    resolve,
+)
 from dipmark_vllm.keys.editing import Draft, drafting, editing
 from dipmark_vllm.keys.storage import locked, share_like, store
 from dipmark_vllm.keys.tokenizers.loading import Source, fingerprinter, key_tokenizer
@@ -27,7 +35,6 @@ _HEADER = """\
 format = 1
 active = []
 """
-_SETTINGS = {"layered": ("window", "layers"), "paper": ("window", "alpha", "gamma")}
 _SAME_VOCABULARY = 0.98  # the share of a saved tokenizer's tokens that its repair must keep, with their ids
 
 Seat = tuple[str, str | None]  # a tokenizer's fingerprint and a tenant, which have one active key
@@ -228,7 +235,7 @@ def _add_key(
         "tenant": tenant,
         **_secret_field(draft, key.secret_file, key_id, follows),
         "scheme": scheme,
-        **{name: getattr(template, name) for name in _SETTINGS[scheme]},
+        **{name: getattr(template, name) for name in SCHEME_SETTINGS[scheme]},
         "detector_model": key.detector_model or _inherited_model(follows, tokenizer_fields),
         "tokenizer_fingerprint": tokenizer_fields["tokenizer_fingerprint"],
         "tokenizer": tokenizer_fields["tokenizer"],

@@ -74,7 +74,11 @@ class Client(Connection):
 
     def chat(self, prompt: str, **fields: Any) -> dict[str, Any]:
         """The first choice of a chat completion."""
-        return self._choice("/v1/chat/completions", messages=[{"role": "user", "content": prompt}], **fields)
+        return self.converse(messages=[{"role": "user", "content": prompt}], **fields)
+
+    def converse(self, **request: Any) -> dict[str, Any]:
+        """The same, for a request that has its own messages."""
+        return self._choice("/v1/chat/completions", **request)
 
     def complete(self, prompt: str | list[int], **fields: Any) -> dict[str, Any]:
         """The first choice of a plain completion."""

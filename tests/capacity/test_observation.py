@@ -78,7 +78,11 @@ def test_prompts_as_people_save_them(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", ["plain", "[]", '"a"', '{"text": "a"}', '{"prompt": 1}', '{"prompt": "\\ud800"}']
+    "line",
+    [
+        *("plain", "[]", '"a"', '{"text": "a"}', '{"prompt": 1}', '{"prompt": "\\ud800"}'),
+        *('{"messages": []}', '{"messages": "Hi"}', '{"messages": ["Hi"]}', '{"prompt": "a", "stop": NaN}'),
+    ],
 )
 def test_a_bad_prompt_is_named_by_line(tmp_path, line):
     (tmp_path / "p.jsonl").write_text('{"prompt": "a"}\n' + line)

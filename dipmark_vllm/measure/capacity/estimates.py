@@ -19,6 +19,7 @@ Unit = Literal["tokens", "words"]
 
 UNITS: tuple[Unit, ...] = ("tokens", "words")
 LEVELS = (50, 95)  # percent detected
+AFTER = "detected_after_"  # the start of a figure's name, before that of an edit
 FEWEST_PROMPTS = 5  # below this, a length has no rate and a figure has no interval
 _RESAMPLES = 1000
 _STRETCH = 9  # tokens: one, and the widest texture key
@@ -49,7 +50,8 @@ def estimate(replies: Sequence[Observation]) -> tuple[dict[str, Estimate], dict[
     figures = {name: _interval(draws, prompts) for name, draws in _ratios(replies, weights).items()}
     # Re-tokenising is rare, and spoils a stretch of tokens at a time.
     stretches = max(sum(reply.keyed for reply in replies) // _STRETCH, 1)
-    for name, trials in (("replies_detected", prompts), ("retokenising_loss", stretches)):
+    of_replies = ["replies_detected", *(name for name in figures if name.startswith(AFTER))]
+    for name, trials in (dict.fromkeys(of_replies, prompts) | {"retokenising_loss": stretches}).items():
         share = figures[name]
         if share.value is not None and share.low is not None and share.high is not None:
             share.low, share.high = widened(np.clip(share.value, 0, 1), share.low, share.high, trials / 2)
@@ -74,7 +76,9 @@ def ratios(before: Sequence[Observation], after: Sequence[Observation]) -> dict[
         runs.append(draws)
     prompts = min(len({reply.prompt for reply in replies}) for replies in (before, after))
     with np.errstate(all="ignore"):
-        return {name: _interval(runs[1][name] / runs[0][name], prompts) for name in runs[0]}
+        return {
+            name: _interval(runs[1][name] / runs[0][name], prompts) for name in runs[0] if name in runs[1]
+        }
 
 
 def _weights(replies: Sequence[Observation], size: int, seed: int = 0) -> Floats:
@@ -87,6 +91,9 @@ def _ratios(replies: Sequence[Observation], weights: Floats) -> dict[str, Floats
         return weights @ np.array([getattr(reply, name) for reply in replies], float)
 
     count, signal = weights.sum(1), total("signal")
+    edits = [
+        name for name in replies[0].detected_after if all(name in each.detected_after for each in replies)
+    ]
     with np.errstate(all="ignore"):
         return {
             "tokens_per_reply": total("tokens") / count,
@@ -96,6 +103,10 @@ def _ratios(replies: Sequence[Observation], weights: Floats) -> dict[str, Floats
             "repeated_texture_keys": total("repeated") / total("keyed"),
             "retokenising_loss": np.where(signal > 0, 1 - total("text_signal") / signal, np.nan),
             "replies_detected": total("detected") / count,
+            **{
+                AFTER + name: weights @ [each.detected_after[name] for each in replies] / count
+                for name in edits
+            },
         }
 
 

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -23,7 +23,7 @@ LENGTHS = tuple(base << power for power in range(14) for base in (4, 5, 6, 7))
 
 # Chinese and Japanese have no spaces, so each of their characters is a word, as in a word processor.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
-_PIECE = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+WORD = rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+"
 
 _TAIL_TOKENS = 2000
 
@@ -32,6 +32,7 @@ class Verdicts(BaseModel):
     detected: bool
     detected_by_tokens: list[bool]  # at each of LENGTHS that the reply reaches
     detected_by_words: list[bool]
+    detected_after: dict[str, bool] = {}  # by the name of an edit
 
 
 class Observation(Verdicts):
@@ -50,7 +51,7 @@ class Observation(Verdicts):
 
 def word_ends(text: str) -> list[int]:
     """Where each word ends. Punctuation that stands alone is not a word."""
-    return [piece.end() for piece in _PIECE.finditer(text) if any(map(str.isalnum, piece[0]))]
+    return [piece.end() for piece in re.finditer(WORD, text) if any(map(str.isalnum, piece[0]))]
 
 
 def visible_span(tokenizer: Tokenizer, ids: list[int], text: str) -> slice | None:
@@ -74,7 +75,9 @@ class Observer:
     key: DetectorKey
     helped: Detector | None = None
 
-    def observe(self, prompt: int, text: str, ids: Sequence[int], entropy: float) -> Observation:
+    def observe(
+        self, prompt: int, text: str, ids: Sequence[int], entropy: float, edited: Mapping[str, str] = {}
+    ) -> Observation:
         """`ids` are the generated tokens that spell `text`, and `entropy` is their total."""
         encoding = self.key.tokenizer.encode(text, add_special_tokens=False)
         words = word_ends(text)
@@ -94,18 +97,23 @@ class Observer:
             repeated=keyed - int(scored[0]),
             signal=signal,
             text_signal=text_signal,
-            with_model=None if helped is None else _verdicts(helped, text, *cuts),
-            **dict(_verdicts(self.detector, text, *cuts)),
+            with_model=None if helped is None else _verdicts(helped, text, *cuts, edited),
+            **dict(_verdicts(self.detector, text, *cuts, edited)),
         )
 
 
-def _verdicts(detector: Detector, text: str, by_tokens: list[str], by_words: list[str]) -> Verdicts:
-    results = detector.detect_batch([text, *by_tokens, *by_words])
+def _verdicts(
+    detector: Detector, text: str, by_tokens: list[str], by_words: list[str], edited: Mapping[str, str]
+) -> Verdicts:
+    results = detector.detect_batch([text, *by_tokens, *by_words, *edited.values()])
     if errors := [result.error for result in results if result.error]:
         raise DipmarkError(f"The detector failed: {errors[0]}")
-    whole, *found = (result.verdict == "watermarked" for result in results)
+    found = (result.verdict == "watermarked" for result in results)
     return Verdicts(
-        detected=whole, detected_by_tokens=found[: len(by_tokens)], detected_by_words=found[len(by_tokens) :]
+        detected=next(found),
+        detected_by_tokens=[next(found) for _ in by_tokens],
+        detected_by_words=[next(found) for _ in by_words],
+        detected_after={name: next(found) for name in edited},
     )
 
 

@@ -6,13 +6,14 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from dipmark_vllm.errors import DipmarkError
-from dipmark_vllm.measure.capacity.estimates import Estimate, Rate, Unit, estimate, ratios
+from dipmark_vllm.measure.capacity.conditions import Conditions
+from dipmark_vllm.measure.capacity.estimates import AFTER, Estimate, Rate, Unit, estimate, ratios
 from dipmark_vllm.measure.capacity.observation import Observation
 from dipmark_vllm.measure.capacity.prompts import read_text
 
 WITH_MODEL = "_with_model"  # the ending of a figure's name, for the second detector
 
-_OF_DETECTION = ("replies_detected", "tokens_for_", "words_for_")
+_OF_DETECTION = ("replies_detected", AFTER, "tokens_for_", "words_for_")
 
 
 class Cell(BaseModel):
@@ -55,6 +56,7 @@ class Run(BaseModel):
     top_k: int
     max_tokens: int
     detector_model: str | None = None
+    conditions: Conditions | None = None  # earlier releases did not save them
     left_out: dict[str, int] = {}  # how many replies, by cause
     cells: list[Cell] = Field(min_length=1)
 

@@ -7,8 +7,10 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from dipmark_vllm.display import printable
-from dipmark_vllm.measure.capacity.estimates import LEVELS, UNITS, Estimate, Rate
+from dipmark_vllm.display import counted, printable
+from dipmark_vllm.measure.capacity.alterations import ALTERATIONS
+from dipmark_vllm.measure.capacity.conditions import Conditions
+from dipmark_vllm.measure.capacity.estimates import AFTER, LEVELS, UNITS, Estimate, Rate
 from dipmark_vllm.measure.capacity.run import WITH_MODEL, Cell, Run
 
 _ROWS = {
@@ -21,12 +23,14 @@ _ROWS = {
 }
 _DETECTION_ROWS = {
     "replies_detected": ("Whole replies detected", ".0%"),
+    **{AFTER + name: (label, ".0%") for name, label in ALTERATIONS.items()},
     **{f"{u}_for_{level}": (f"{u.title()} to detect {level}%", ".0f") for u in UNITS for level in LEVELS},
 }
 for _name, (_label, _style) in _DETECTION_ROWS.items():
     _ROWS[_name] = _label, _style
     _ROWS[_name + WITH_MODEL] = "  with the model", _style
 _SHOWN_CAUSES = 5
+_DIGEST_SHOWN = 16  # digits
 
 
 def describe(run: Run) -> str:
@@ -34,10 +38,36 @@ def describe(run: Run) -> str:
     return printable(f"{run.model}, {run.scheme}, top-p {run.top_p:g}{top_k}, threshold {run.threshold:g}")
 
 
+def _heading(title: str, run: Run) -> Iterator[Text]:
+    yield Text(title + describe(run))
+    if run.conditions:
+        for line in _conditions(run.conditions, run.max_tokens):
+            yield Text(" " * len(title) + printable(line))
+
+
+def _conditions(made: Conditions, max_tokens: int) -> Iterator[str]:
+    yield f"Measured on {made.started_at:%Y-%m-%d at %H:%M %Z}, with dipmark-vllm {made.version}."
+    if made.weights:
+        yield f"The server loaded the model from {made.weights}."
+    for key in made.keys:
+        tenant = f" of tenant {key.tenant}" if key.tenant else ""
+        settings = ", ".join(f"{name} {value:g}" for name, value in key.settings.items())
+        yield f"Key {key.key_id}{tenant}: fingerprint {key.key_fingerprint}, {settings}."
+    yield f"The detector tried {counted(made.keys_tried, 'key')}."
+    yield (
+        f"Prompts: {made.prompts:,}, with the digest {made.prompts_sha256[:_DIGEST_SHOWN]}. Replies to each: "
+        f"{made.samples:,} at each temperature, of up to {counted(max_tokens, 'token')}."
+    )
+    if made.unsent_fields:
+        yield f"These fields of the requests were not sent as given: {', '.join(made.unsent_fields)}."
+    if made.human_sha256:
+        yield f"The human text has the digest {made.human_sha256[:_DIGEST_SHOWN]}."
+
+
 def render(run: Run, before: Run | None = None) -> Iterator[RenderableType]:
     if before:
-        yield Text(f"Before: {describe(before)}")
-    yield Text(f"{'Now:    ' if before else ''}{describe(run)}")
+        yield from _heading("Before: ", before)
+    yield from _heading("Now:    " if before else "", run)
     if run.detector_model:
         yield Text(printable(f"Only the rows that say so use the model, which is {run.detector_model}."))
     for cell in run.cells:
