@@ -107,13 +107,12 @@ class ModelResults:
             ]
 
     def floor(self) -> Rows:
-        yield ["135M", "tokens to detect by count", "replies found with the model"]
+        yield ["135M", f"replies over {LONG_REPLY} tokens", "found with no model", "with the model"]
         for setting in FLOOR_SETTINGS:
-            study = f"floor, {setting}"
-            replies = self._replies(study, "layered")
-            needed = self.needed(study, "layered", "clean", None)[0]
-            length = "not reached" if np.isnan(needed) else f"{needed:.0f}"
-            yield [str(setting), length, show_share(replies, self._found(replies, SMALL))]
+            replies = self._replies(f"floor, {setting}", "layered")
+            long = [reply for reply in replies if len(reply.ids) > LONG_REPLY]
+            shares = (show_share(long, self._found(long, helper)) for helper in (None, SMALL))
+            yield [str(setting), str(len(long)), *shares]
 
     def baselines(self) -> Rows:
         human = [reply.ids for reply in self._replies("published", "unmarked")]

@@ -125,9 +125,9 @@ class Key(_Table):
 class Floor(_Table):
     """The `[floor]` table: the least freedom that a request's sampling settings must leave."""
 
-    temperature: Temperature = 0.2
-    top_p: TopP = 0.4
-    min_p: MinP = 0.6  # the highest that passes
+    temperature: Temperature = 0.4
+    top_p: TopP = 0.5
+    min_p: MinP = 0.4  # the highest that passes
     raise_requests: bool = False
 
 

@@ -37,7 +37,8 @@ CASES = [
     ({"temperature": 0.01}, "below_floor opted_out below_floor temperature=0.01"),
     ({"top_p": 0.01}, "below_floor opted_out below_floor top_p=0.01"),
     ({"min_p": 0.99, "watermarking": True}, "below_floor below_floor below_floor min_p=0.99"),
-    ({"temperature": 0.3, "top_p": 0.8, "top_k": 20, "min_p": 0.1}, "marked opted_out marked marked"),
+    ({"temperature": 0.3}, "below_floor opted_out below_floor temperature=0.3"),
+    ({"temperature": 0.6, "top_p": 0.8, "top_k": 20, "min_p": 0.1}, "marked opted_out marked marked"),
     ({"max_tokens": 3, "temperature": 0, "watermarking": True}, "unmarkable " * 4),
     ({"max_tokens": 3, **NAMED}, "marked " * 4),  # that key's window is 1
     ({"extra_args": {STAMP: "opted_out"}}, "marked opted_out marked marked"),

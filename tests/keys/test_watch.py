@@ -204,7 +204,7 @@ def test_commands_go_on_working_after_an_old_key_is_deleted(path):
 
 @pytest.mark.parametrize(
     ("before", "ending", "in_force"),
-    [(0.7, "", 0.7), (0.1, "", 0.2), (0.7, "[floor]\ntemperature = 0.2\n", 0.2)],
+    [(0.7, "", 0.7), (0.1, "", 0.4), (0.7, "[floor]\ntemperature = 0.2\n", 0.2)],
 )
 def test_a_floor_is_lowered_by_writing_it_and_not_by_losing_it(path, before, ending, in_force):
     text = path.read_text()
