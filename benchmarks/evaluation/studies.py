@@ -60,7 +60,13 @@ STUDIES = [
     Study("dual-key", USUAL, {"gumbel": 1, "dual-key": 1}, model=LARGE, longest_prompt=SHORT_PROMPT),
     Study("baselines", USUAL, dict.fromkeys(["layered", "kuditipudi", "hu"], 1), 2, may_end=False),
 ]
-FLOOR_SETTINGS = [Setting(0.3), Setting(1.0, 0.4), Setting(1.0, 0.5), Setting(1.0, min_p=0.4), Setting(0.6, 0.8)]
+FLOOR_SETTINGS = [
+    Setting(0.3),
+    Setting(1.0, 0.4),
+    Setting(1.0, 0.5),
+    Setting(1.0, min_p=0.4),
+    Setting(0.6, 0.8),
+]
 STUDIES += [Study(f"floor, {setting}", setting, {"layered": 1}, long_in=ESSAYS) for setting in FLOOR_SETTINGS]
 
 GERMAN_PROMPTS = [

@@ -129,7 +129,7 @@ def activate(
 
 @keys.command()
 def retire(
-    named: Annotated[list[str] | None, typer.Argument(metavar="ID...", hidden=True)] = None,
+    named: Annotated[list[str] | None, typer.Argument(metavar="ID", hidden=True)] = None,
     config: ConfigOption = None,
     reason: Annotated[
         RetiredReason | None,

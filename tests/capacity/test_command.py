@@ -43,7 +43,7 @@ def test_a_real_server_is_measured_by_group_and_a_refused_prompt_harms_no_other(
 
 
 def test_real_requests_are_sent_and_the_run_says_what_it_was_made_with(server, tmp_path):
-    note = {"type": "string", "minLength": 30, "maxLength": 40}
+    note = {"type": "string", "enum": ["a red fox", "a sly fox"]}
     schema = {
         "type": "object",
         "properties": {"note": note},
@@ -51,7 +51,7 @@ def test_real_requests_are_sent_and_the_run_says_what_it_was_made_with(server, t
         "additionalProperties": False,
     }
     chat = {"messages": [{"role": "system", "content": "Be vivid."}, {"role": "user", "content": "A fox?"}]}
-    tool = {"type": "function", "function": {"name": "save", "parameters": schema}}
+    tool = {"type": "function", "function": {"name": "save", "parameters": schema, "strict": True}}
     requests = [
         {
             **chat,
@@ -68,13 +68,14 @@ def test_real_requests_are_sent_and_the_run_says_what_it_was_made_with(server, t
     (tmp_path / "human.txt").write_text(f"{HUMAN}\n\n" * 20)
     done = dipmark(
         *("capacity", server.url, "--config", server.config, "--prompts", "requests.jsonl", "--no-model"),
-        *("--human", "human.txt", "-t", 1.5, "--top-k", 40, "--max-tokens", 48, "--output", "run.json"),
+        *("--human", "human.txt", "-t", 0.4, "--top-k", 2, "--max-tokens", 64, "--output", "run.json"),
         cwd=tmp_path,
     )
     assert done.returncode == 0, done.stderr
     run = Run.load(tmp_path / "run.json")
     replies = {cell.group: cell.replies[0] for cell in run.cells}
     assert list(replies) == ["all, tool calls", "chat", "yes"], run.left_out
+    assert replies["all, tool calls"].words == 4
     assert replies["yes"].words == 1 and replies["yes"].detected_after == dict.fromkeys(ALTERATIONS, False)
     fingerprint = KeyConfig.load(server.config).keys["main"].fingerprint
     stated = [
