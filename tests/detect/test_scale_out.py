@@ -8,7 +8,7 @@ import pytest
 
 from tests.samples import HUMAN, MARKED
 
-PAGE = Path(__file__).parents[2] / "docs" / "detect.md"
+PAGE = Path(__file__).parents[2] / "docs" / "python.md"
 
 
 @pytest.mark.slow
