@@ -2,7 +2,7 @@
 groups:
   - name: dipmark
     rules:
-      # Also fires when the plugin is gone, and its metrics with it. If you run other vLLM servers that
+      # This also fires when the plugin's metrics are missing. If you run other vLLM servers that
       # should not mark, leave them out with a selector on vLLM's metric. A detector's scoring requests
       # generate one token each, which does not count.
       - alert: DipmarkNothingMarked
@@ -18,7 +18,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} generates text and marks none of it."
 
-      # Less than three standard deviations above chance, over a few thousand tokens or more.
+      # The green count is less than three standard deviations above chance, over a few thousand tokens or more.
       - alert: DipmarkGreenAtChance
         expr: |
           (
@@ -49,7 +49,7 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests go unmarked, as {{ $labels.outcome }}."
 
-      # A series begins at its first refusal, which is no increase, so a new one counts too.
+      # The first refusal creates the series, which increase() does not see, so a new series fires too.
       - alert: DipmarkNoKey
         expr: |
           sum by (job, tenant) (
@@ -83,7 +83,7 @@ groups:
         annotations:
           summary: "An engine behind {{ $labels.instance }} lacks a key of the config."
 
-      # These two need kube-state-metrics. One bad replica of several fails only some runs of the canary.
+      # These two need kube-state-metrics. Any failed run fires, since a bad replica fails only some runs.
       - alert: DipmarkCanaryFailed
         expr: |
           kube_job_failed{job_name=~"dipmark-check-.*", condition="true"} == 1

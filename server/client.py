@@ -21,7 +21,7 @@ arguments = parser.parse_args()
 client = OpenAI(base_url=arguments.base_url, api_key=os.environ.get("VLLM_API_KEY") or "none")
 model = client.models.list().data[0].id
 
-# Under the default policy a request is marked as it stands. vLLM's own field turns the mark off.
+# Under the default policy every request is marked. vLLM's field `watermarking` turns the mark off.
 for name, extra_body in [("marked", {}), ("unmarked", {"watermarking": False})]:
     reply = client.chat.completions.create(
         model=model,

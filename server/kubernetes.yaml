@@ -7,16 +7,18 @@
 #   kubectl create secret generic dipmark-api-key --from-literal=api-key="$(openssl rand -hex 24)"
 #   kubectl apply -f server/kubernetes.yaml
 #
-# Add a --from-file for each secret file that the config names. No server starts without its two Secrets. A
-# change to dipmark-keys reaches the running pods, so a new key needs no restart.
+# If the config keeps secrets in their own files, add a --from-file for each one to dipmark-keys. The server
+# does not start without dipmark-keys and dipmark-api-key. A change to dipmark-keys reaches the running pods,
+# so a new key needs no restart.
 #
 # If there are tenants, give each a probe before you make dipmark-keys:
 #
 #   mkdir -m 700 probes && dipmark tenants probe acme > probes/acme
 #   kubectl create secret generic dipmark-probes --from-file=probes
 #
-# To find replies in the audit log, give the server the fingerprints' secret. Put it in a Secret of its own,
-# since the verifier mounts dipmark-keys too. Mount that, and name its file in DIPMARK_AUDIT_SECRET_FILE.
+# To use `dipmark audit --find`, give the server the secret for the audit log's fingerprints. Put it in a new
+# Secret, because the verifier can read dipmark-keys. Mount the new Secret, and set DIPMARK_AUDIT_SECRET_FILE
+# to the file's path.
 apiVersion: apps/v1
 kind: StatefulSet  # each replica keeps its own volumes, and a rollout needs no spare GPU
 metadata:
@@ -102,8 +104,8 @@ spec:
   ports:
     - {name: http, port: 8000, targetPort: http}
 ---
-# /metrics needs no API key and names the tenants, and it shares its port with /v1. So only these may reach
-# that port, and clients come through a gateway that passes /v1 alone.
+# /metrics names the tenants, needs no API key, and shares its port with /v1. So only the pods listed here may
+# reach that port, and clients must come through a gateway that lets only /v1 through.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -127,7 +129,7 @@ spec:
           podSelector:
             matchLabels: {app.kubernetes.io/name: prometheus}
 ---
-# The canary. It holds API keys, and no watermark's secret.
+# The canary. It holds API keys, but no watermark secret.
 apiVersion: batch/v1
 kind: CronJob
 metadata:
@@ -155,7 +157,7 @@ spec:
                 - name: DIPMARK_API_KEY
                   valueFrom:
                     secretKeyRef: {name: dipmark-canary, key: api-key}
-                - name: VLLM_API_KEY  # the operator's; leave it out if all your clients are tenants
+                - name: VLLM_API_KEY  # the operator's API key; leave it out if all your clients are tenants
                   valueFrom:
                     secretKeyRef: {name: dipmark-api-key, key: api-key}
               resources:

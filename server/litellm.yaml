@@ -1,7 +1,7 @@
 # LiteLLM in front of a server that has tenants. docs/gateways.md says how to start it.
 #
-# Each tenant has a deployment of its own, which holds that tenant's API key. Never give LiteLLM the
-# operator's key and a tenant's header: a client's own `extra_headers` can replace that header.
+# Each tenant has a deployment of its own, which holds that tenant's API key. Do not use
+# `trusted_tenant_header` with LiteLLM, because a client can replace that header through `extra_headers`.
 model_list:
   - model_name: acme
     litellm_params:

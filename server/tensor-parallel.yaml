@@ -2,10 +2,11 @@
 #
 #   dipmark serve --config dipmark.toml --vllm-config server/tensor-parallel.yaml
 #
-# Start it with `dipmark serve`, which refuses to run without a key config. Plain `vllm serve` does not.
+# Start it with `dipmark serve`, which refuses to run without a key config. Plain `vllm serve` would
+# start and mark nothing.
 model: Qwen/Qwen3-32B
 tensor-parallel-size: 4
 max-model-len: 32768
 max-num-seqs: 256
 reasoning-parser: qwen3
-worker-cls: dipmark_vllm.plugin.worker.Worker  # named, so that a missing GPU stops the server
+worker-cls: dipmark_vllm.plugin.worker.Worker  # naming it rules out the fallback to the CPU

@@ -24,11 +24,14 @@ analysts = typer.Typer(no_args_is_help=True, help="Give, limit and revoke API ke
 def add(
     name: NameArgument,
     config: ConfigOption = None,
-    texts_per_hour: Annotated[str, typer.Option(metavar="N|unlimited", help="Its rate limit.")] = str(
-        DEFAULT_TEXTS_PER_HOUR
-    ),
+    texts_per_hour: Annotated[
+        str, typer.Option(metavar="N|unlimited", help="How many texts the analyst may check in an hour.")
+    ] = str(DEFAULT_TEXTS_PER_HOUR),
 ) -> None:
-    """Add an analyst, and print the API key. From then on, the verifier needs one on loopback too."""
+    """Add an analyst, and print their API key.
+
+    Once the config has an analyst, the verifier asks for an API key even on loopback.
+    """
     from dipmark_vllm.keys.holders import add_analyst
 
     show_api_key(name, add_analyst(config_path(config), name, _rate_limit(texts_per_hour)))

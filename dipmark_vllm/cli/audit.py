@@ -37,13 +37,19 @@ def audit(
     ] = None,
     until: Annotated[
         str | None,
-        typer.Option(metavar="WHEN", help="End with this day, or before this time.", show_default=False),
+        typer.Option(
+            metavar="WHEN", help="Stop at the end of this day, or just before this time.", show_default=False
+        ),
     ] = None,
-    only_totals: Annotated[bool, typer.Option("--totals", help="Give the totals, and no days.")] = False,
+    only_totals: Annotated[
+        bool, typer.Option("--totals", help="Print only the totals, without a row for each day.")
+    ] = False,
     find: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Name the requests whose replies held this text.", show_default=False
+            metavar="FILE",
+            help="Find the requests whose replies contained this file's text.",
+            show_default=False,
         ),
     ] = None,
     config: ConfigOption = None,

@@ -35,7 +35,7 @@ def calibrate(
         ),
     ] = None,
     fresh_keys: Annotated[
-        int, typer.Option(min=2, max=10_000, metavar="N", help="Random keys to pool.")
+        int, typer.Option(min=2, max=10_000, metavar="N", help="How many random keys to compare yours with.")
     ] = 100,
     split: Annotated[
         int | None,

@@ -21,12 +21,15 @@ def capacity(
         typer.Option(
             metavar="FILE",
             show_default="36 built in",
-            help="JSON lines with a prompt or a chat request's messages; or .txt.",
+            help="One prompt to a line, as plain text (.txt) or as JSON prompts or chat requests.",
         ),
     ] = None,
     human: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Human prose to mix replies into: .txt, or .jsonl with text."),
+        typer.Option(
+            metavar="FILE",
+            help="Human prose to mix the replies into, as .txt or as .jsonl with the field `text`.",
+        ),
     ] = None,
     config: ConfigOption = None,
     model: ServedModelOption = None,
@@ -35,29 +38,39 @@ def capacity(
         typer.Option(
             metavar="NAME|FOLDER|URL",
             show_default="the key's detector_model, or the server's",
-            help="The language model of the second detector.",
+            help="The language model for the figures that use one.",
         ),
     ] = None,
     no_model: NoModelOption = False,
     temperature: Annotated[
         list[float] | None,
         typer.Option(
-            "--temperature", "-t", metavar="T", show_default="0.4, 0.7 and 1", help="May be repeated."
+            "--temperature",
+            "-t",
+            metavar="T",
+            show_default="0.4, 0.7 and 1",
+            help="A temperature to measure at. May be repeated.",
         ),
     ] = None,
-    top_p: Annotated[float, typer.Option(metavar="P", help="As your requests set it.")] = 1.0,
-    top_k: Annotated[int, typer.Option(metavar="N", min=0, help="As your requests set it; 0 is off.")] = 0,
+    top_p: Annotated[float, typer.Option(metavar="P", help="The top_p that your clients send.")] = 1.0,
+    top_k: Annotated[
+        int, typer.Option(metavar="N", min=0, help="The top_k that your clients send, or 0 for none.")
+    ] = 0,
     max_tokens: Annotated[
-        int, typer.Option(metavar="N", min=1, help="The longest reply, reasoning included.")
+        int, typer.Option(metavar="N", min=1, help="The longest reply in tokens, reasoning included.")
     ] = 512,
-    samples: Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="Replies to each prompt.")] = 1,
-    concurrency: Annotated[int, typer.Option(metavar="N", min=1, max=100, help="Requests at a time.")] = 16,
+    samples: Annotated[
+        int, typer.Option(metavar="N", min=1, max=1000, help="How many replies to ask for, for each prompt.")
+    ] = 1,
+    concurrency: Annotated[
+        int, typer.Option(metavar="N", min=1, max=100, help="How many requests to send at a time.")
+    ] = 16,
     compare: Annotated[Path | None, typer.Option(metavar="FILE", help="A saved run to compare with.")] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the run as JSON.")] = None,
     plot: PlotOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
 ) -> None:
-    """Measure how much of a server's text detection needs, and what survives edits.
+    """Measure how much text the detector needs, and what survives edits.
 
     URL is a server that marks, or a saved run (.json).
     """

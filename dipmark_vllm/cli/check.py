@@ -20,40 +20,53 @@ def check(
     config: ConfigOption = None,
     verifier: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="Ask a verifier, with $DIPMARK_API_KEY, in place of a config."),
+        typer.Option(
+            metavar="URL",
+            help="Use this verifier instead of a key config. Its API key goes in DIPMARK_API_KEY.",
+        ),
     ] = None,
     probes: Annotated[
         Path | None,
         typer.Option(
-            metavar="FOLDER", help="Check these tenants. Each has a file, with its probe's API key."
+            metavar="FOLDER",
+            help="Check the tenants in this folder. Each file has a tenant's name and holds its probe key.",
         ),
     ] = None,
     tenant: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The tenant that $VLLM_API_KEY reaches.")
+        str | None,
+        typer.Option(metavar="NAME", help="The tenant that VLLM_API_KEY belongs to, behind a gateway."),
     ] = None,
     policy: Annotated[
-        Policy | None, typer.Option(show_default="the config's", help="The policy that it should follow.")
+        Policy | None,
+        typer.Option(show_default="the config's", help="The policy that the server should follow."),
     ] = None,
     model: ServedModelOption = None,
     replies: Annotated[
-        int, typer.Option(metavar="N", min=1, max=64, help="Replies to each kind of request.")
+        int,
+        typer.Option(
+            metavar="N", min=1, max=64, help="How many replies to ask for, for each kind of request."
+        ),
     ] = 3,
     max_tokens: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, show_default="256, or 1024 for 'paper'", help="A reply's length."),
+        typer.Option(
+            metavar="N", min=1, show_default="256, or 1024 for 'paper'", help="The longest reply, in tokens."
+        ),
     ] = None,
     temperature: Annotated[
-        float | None, typer.Option(metavar="T", show_default="the server's", help="Of the replies.")
+        float | None, typer.Option(metavar="T", show_default="the server's", help="The sampling temperature.")
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Ask for the same replies each time.")] = None,
-    completions: Annotated[bool, typer.Option("--completions", help="For a model that cannot chat.")] = False,
+    completions: Annotated[
+        bool, typer.Option("--completions", help="Use /v1/completions, for a model with no chat template.")
+    ] = False,
     rollout: Annotated[
-        bool, typer.Option("--rollout", help="A new key is on its way, so one on standby may still mark.")
+        bool, typer.Option("--rollout", help="Also accept a standby key, while you roll out a new one.")
     ] = False,
     timeout: Annotated[
         int, typer.Option(metavar="SECONDS", min=1, max=86400, help="Seconds to wait for a reply.")
     ] = 300,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a check.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each check.")] = False,
 ) -> None:
     """Check that a server marks its replies and follows its policy. Exits 1 if it does not.
 

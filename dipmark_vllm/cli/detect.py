@@ -34,12 +34,16 @@ def detect(
     config: ConfigOption = None,
     server: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="Ask a verifier, with $DIPMARK_API_KEY, in place of a config."),
+        typer.Option(
+            metavar="URL",
+            help="Use this verifier instead of a key config. Its API key goes in DIPMARK_API_KEY.",
+        ),
     ] = None,
     with_model: WithModelOption = None,
     no_model: NoModelOption = False,
     prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="The question that was asked, for the model to read.")
+        str | None,
+        typer.Option(metavar="TEXT", help="The question that the text answers, which helps the model."),
     ] = None,
     key: Annotated[
         list[str] | None,
@@ -47,23 +51,29 @@ def detect(
     ] = None,
     group_by: Annotated[
         str | None,
-        typer.Option(metavar="FIELD", help="Give one verdict for all texts that share this field."),
+        typer.Option(
+            metavar="FIELD", help="Give one verdict for all texts with the same value in this field."
+        ),
     ] = None,
     exclude: Annotated[
         list[Path] | None,
         typer.Option(
             metavar="FILE",
-            help="Take this file's wording, such as a task sheet, out before scoring. May be repeated.",
+            help="Ignore any wording that is also in this file, such as a task sheet. May be repeated.",
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a text.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each text.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a report page.")] = None,
     show_tokens: Annotated[
         bool, typer.Option("--show-tokens", help="Colour each token. This discloses bits of the key.")
     ] = False,
     threshold: Annotated[
         float | None,
-        typer.Option(metavar="P", show_default="the config's, or 1e-4", help="The false-alarm rate."),
+        typer.Option(
+            metavar="P",
+            show_default="the config's, or 1e-4",
+            help="Call a text watermarked at or below this p-value.",
+        ),
     ] = None,
     passages: Annotated[bool, typer.Option(help="Search long texts for marked passages.")] = True,
     format_: FormatOption = "auto",

@@ -39,14 +39,14 @@ def add_common_commands(app: typer.Typer, section: "Section") -> None:
             bool, typer.Option("--keep-old", help="Leave the earlier API keys valid.")
         ] = False,
     ) -> None:
-        """Print a new API key, in place of the earlier ones."""
+        """Print a new API key, which replaces the earlier ones."""
         from dipmark_vllm.keys import holders
 
         show_api_key(name, holders.renew(config_path(config), section, name, keep_old=keep_old))
 
     @app.command()
     def revoke(name: NameArgument, config: ConfigOption = None) -> None:
-        """Refuse that name from now on, whichever way it comes, until it is renewed."""
+        """Refuse all requests from NAME, until you run `renew`."""
         from dipmark_vllm.keys import holders
 
         holders.revoke(config_path(config), section, name)

@@ -17,12 +17,17 @@ KeyIdOption = Annotated[
 ]
 SecretFileOption = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Keep the secret in this file, which is read if it exists."),
+    typer.Option(
+        metavar="FILE", help="Keep the secret in this file. If the file exists, its secret is used."
+    ),
 ]
 RevisionOption = Annotated[
     str | None, typer.Option(metavar="REF", show_default="main", help="The hub's branch, tag or commit.")
 ]
-TrustOption = Annotated[bool, typer.Option("--trust-remote-code", help="Run the tokenizer's own code.")]
+TrustOption = Annotated[
+    bool,
+    typer.Option("--trust-remote-code", help="Allow a tokenizer that comes as the model's own code to run."),
+]
 DetectorModelOption = Annotated[
     str | None, typer.Option(metavar="NAME|FOLDER", help="A language model that detectors use by default.")
 ]
@@ -43,7 +48,9 @@ def keygen(
             help="The file to write.",
         ),
     ] = None,
-    scheme: Annotated[SchemeName, typer.Option(help="'paper' needs several times more text.")] = "layered",
+    scheme: Annotated[
+        SchemeName, typer.Option(help="How text is marked. 'paper' needs several times more text to detect.")
+    ] = "layered",
     policy: Annotated[Policy, typer.Option(help="Which requests are marked.")] = "default-on",
     key_id: KeyIdOption = None,
     secret_file: SecretFileOption = None,

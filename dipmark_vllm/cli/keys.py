@@ -62,8 +62,8 @@ def _time(moment: datetime | None) -> str | None:
     return None if moment is None else moment.isoformat().replace("+00:00", "Z")
 
 
-@keys.command("add", help="Add a key on standby. Detectors can then have it before it marks anything.")
-@keys.command("rotate", help="Add a key and make it active. The key that it replaces still detects.")
+@keys.command("add", help="Add a key on standby. You can then give it to detectors before it marks anything.")
+@keys.command("rotate", help="Add a key and make it active. Text marked with the old key is still detected.")
 def new_key(
     context: typer.Context,
     config: ConfigOption = None,
@@ -73,7 +73,9 @@ def new_key(
             metavar="MODEL", show_default="each active key's", help="Hub name or path of the model."
         ),
     ] = None,
-    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Only for this tenant.")] = None,
+    tenant: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Add a key only for this tenant.")
+    ] = None,
     scheme: Annotated[
         SchemeName | None, typer.Option(show_default="the active key's", help="The new key's scheme.")
     ] = None,
@@ -111,7 +113,8 @@ def activate(
     key_id: Annotated[str | None, typer.Argument(metavar="ID", hidden=True)] = None,
     config: ConfigOption = None,
     new: Annotated[
-        bool, typer.Option("--new", help="In place of ID: the latest new key of each model and tenant.")
+        bool,
+        typer.Option("--new", help="Instead of ID, activate the latest new key of each model and tenant."),
     ] = False,
 ) -> None:
     """Make a standby key the one that marks its model's text."""
@@ -133,16 +136,21 @@ def retire(
     config: ConfigOption = None,
     reason: Annotated[
         RetiredReason | None,
-        typer.Option(help="Unless it is routine, verdicts warn that the mark may be forged."),
+        typer.Option(
+            help="Why the key is retired. Unless it is routine, verdicts warn that the mark may be forged."
+        ),
     ] = None,
     replaced: Annotated[
-        bool, typer.Option("--replaced", help="In place of ID: every standby key that was once active.")
+        bool, typer.Option("--replaced", help="Instead of ID, retire every standby key that was once active.")
     ] = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Retire an active key, whose model is no longer served.")
+        bool,
+        typer.Option(
+            "--force", help="Retire the key even if it is active, as when its model is no longer served."
+        ),
     ] = False,
 ) -> None:
-    """Stop keys from marking, or record why they were retired. They still detect."""
+    """Stop keys from marking, or record why they were retired. Their marks are still detected."""
     from dipmark_vllm.keys.edits import replaced_keys, retire_key
 
     if replaced == bool(named):
@@ -163,7 +171,7 @@ def repair(
     revision: RevisionOption = None,
     trust_remote_code: TrustOption = False,
 ) -> None:
-    """Replace a wrongly converted tokenizer in the keys of a model. Their secrets stay."""
+    """Replace a saved tokenizer that was converted wrongly. The keys' secrets do not change."""
     from dipmark_vllm.keys.edits import repair_keys
     from dipmark_vllm.keys.tokenizers.loading import Source
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _UNLIMITED_WIDTH = 1 << 20
 
-JsonRowsOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a row.")]
+JsonRowsOption = Annotated[bool, typer.Option("--json", help="Print one JSON object for each row.")]
 
 
 def print_rows(rows: Sequence[Mapping[str, Any]], headings: Mapping[str, str], as_json: bool) -> None:

@@ -15,7 +15,10 @@ ConfigOption = Annotated[
 # Typer would list an argument with its Python type, so each is hidden, and its command's help describes it.
 UrlArgument = Annotated[str, typer.Argument(metavar="URL", hidden=True)]
 ServedModelOption = Annotated[
-    str | None, typer.Option("--model", metavar="NAME", show_default="the first", help="The served model.")
+    str | None,
+    typer.Option(
+        "--model", metavar="NAME", show_default="the first", help="Which of the server's models to use."
+    ),
 ]
 PlotOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Save a plot: .png, .svg or .pdf.")]
 
@@ -24,17 +27,23 @@ WithModelOption = Annotated[
     typer.Option(
         metavar="NAME|FOLDER|URL",
         show_default="the key's detector_model",
-        help="Let this language model weigh the text, so that less of it is needed. A URL is a running vLLM.",
+        help="Use this language model to find the mark in less text. A URL must be a running vLLM.",
     ),
 ]
 NoModelOption = Annotated[bool, typer.Option("--no-model", help="Detect without a language model.")]
 SigningKeyOption = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", show_default="CONFIG.signing-key", help="The key that signs results."),
+    typer.Option(
+        metavar="FILE", show_default="CONFIG.signing-key", help="The file with the key that signs results."
+    ),
 ]
 AuditSecretOption = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", show_default="CONFIG.audit-secret", help="The fingerprints' secret."),
+    typer.Option(
+        metavar="FILE",
+        show_default="CONFIG.audit-secret",
+        help="The file with the secret for the audit log's fingerprints.",
+    ),
 ]
 
 

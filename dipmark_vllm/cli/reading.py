@@ -16,7 +16,9 @@ from dipmark_vllm.errors import ConfigError, DipmarkError
 
 FormatOption = Annotated[
     Literal["auto", "text", "jsonl", "json", "csv", "docx", "pdf", "html"],
-    typer.Option("--format", metavar="FORMAT", help="text, jsonl, json, csv, docx, pdf or html."),
+    typer.Option(
+        "--format", metavar="FORMAT", help="Read the input as text, jsonl, json, csv, docx, pdf or html."
+    ),
 ]
 TextFieldOption = Annotated[
     str,
@@ -24,14 +26,14 @@ TextFieldOption = Annotated[
 ]
 IdFieldOption = Annotated[
     str,
-    typer.Option(metavar="NAME", help="The field or column to carry through as `id`."),
+    typer.Option(metavar="NAME", help="The field or column to copy into each result as `id`."),
 ]
 PromptFieldOption = Annotated[
     str, typer.Option(metavar="NAME", help="The field or column with the question.")
 ]
 EncodingOption = Annotated[
     str | None,
-    typer.Option(metavar="NAME", show_default="UTF-8 or UTF-16", help="Of text files."),
+    typer.Option(metavar="NAME", show_default="UTF-8 or UTF-16", help="The encoding of text files."),
 ]
 
 _LONGEST_RESULT_BYTES = 1 << 26

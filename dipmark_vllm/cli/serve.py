@@ -27,7 +27,9 @@ def serve(
     ] = None,
     audit_log: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Append a line of JSON for each reply.", show_default=False),
+        typer.Option(
+            metavar="FILE", help="Append a line of JSON to this file for each reply.", show_default=False
+        ),
     ] = None,
     audit_fingerprints: Annotated[
         bool,
@@ -37,10 +39,15 @@ def serve(
     ] = False,
     audit_secret: AuditSecretOption = None,
     keyed_drafts: Annotated[
-        bool, typer.Option("--keyed-drafts", help="Let a draft model use the key. It has not run on a GPU.")
+        bool,
+        typer.Option(
+            "--keyed-drafts",
+            help="Apply the watermark to speculative drafts too. This has not been run on a GPU.",
+        ),
     ] = False,
     detector: Annotated[
-        bool, typer.Option("--detector", help="Also serve POST /v1/watermark/detect, with the model's help.")
+        bool,
+        typer.Option("--detector", help="Also serve POST /v1/watermark/detect, which uses the served model."),
     ] = False,
     no_model: NoModelOption = False,
     signing_key: SigningKeyOption = None,

@@ -24,11 +24,20 @@ def add(
     name: NameArgument,
     config: ConfigOption = None,
     policy: Annotated[
-        Policy | None, typer.Option(show_default="the config's", help="Its own policy.")
+        Policy | None,
+        typer.Option(show_default="the config's", help="The policy for this tenant's requests."),
     ] = None,
-    shared_key: Annotated[bool, typer.Option("--shared-key", help="Make it no key of its own.")] = False,
+    shared_key: Annotated[
+        bool,
+        typer.Option(
+            "--shared-key", help="Use the shared watermark key, instead of making one for this tenant."
+        ),
+    ] = False,
 ) -> None:
-    """Add a tenant with an active key, and print its API key. From then on, every client needs one."""
+    """Add a tenant with its own watermark key, and print its API key.
+
+    Once the config has a tenant, every client needs an API key.
+    """
     from dipmark_vllm.keys.holders import add_tenant
 
     api_key, key_ids = add_tenant(config_path(config), name, policy, own_key=not shared_key)
@@ -41,11 +50,14 @@ def add(
 def probe(
     name: NameArgument,
     config: ConfigOption = None,
-    keep_old: Annotated[bool, typer.Option("--keep-old", help="Leave its earlier probes valid.")] = False,
+    keep_old: Annotated[
+        bool, typer.Option("--keep-old", help="Keep the tenant's earlier probe keys valid.")
+    ] = False,
 ) -> None:
-    """Print an API key for a probe, such as the canary, in place of the tenant's earlier probes.
+    """Print an API key for testing a tenant, as `dipmark check` does.
 
-    Its requests get that tenant's policy and key. The audit log and the metrics count them apart.
+    Requests with this API key get the tenant's policy and watermark key, but the audit log and the metrics
+    count them separately. It replaces the tenant's earlier probe keys.
     """
     from dipmark_vllm.keys.holders import add_probe
 
@@ -54,7 +66,7 @@ def probe(
 
 @tenants.command("list")
 def list_tenants(config: ConfigOption = None, as_json: JsonRowsOption = False) -> None:
-    """Show each tenant's policy and active keys, and whether it is revoked."""
+    """Show each tenant's policy, active keys and state."""
     loaded = KeyConfig.load(config)
     active_keys = defaultdict(list)
     for key_id in loaded.active:

@@ -21,15 +21,20 @@ _SHUTDOWN_SECONDS = 5  # that requests get to finish, after SIGTERM
 def verifier(
     config: ConfigOption = None,
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Any address but loopback needs API keys.")
+        str,
+        typer.Option(metavar="ADDRESS", help="The address to listen on. Any but loopback needs API keys."),
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8100,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="The port to listen on, or 0 for any free one.")
+    ] = 8100,
     with_model: WithModelOption = None,
     no_model: NoModelOption = False,
     signing_key: SigningKeyOption = None,
     issuer: Annotated[
         str | None,
-        typer.Option(metavar="NAME", show_default="from the key", help="Its name in signed results."),
+        typer.Option(
+            metavar="NAME", show_default="from the key", help="The verifier's name in signed results."
+        ),
     ] = None,
     allow_tokens: Annotated[
         bool,
@@ -38,7 +43,7 @@ def verifier(
         ),
     ] = False,
 ) -> None:
-    """Serve detection over HTTP and as a page. Analysts then need no secret."""
+    """Serve the detector as a web page and an HTTP API. Analysts then need no key config."""
     require_verifier_extra()
     import uvicorn
 

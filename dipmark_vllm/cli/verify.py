@@ -31,7 +31,7 @@ def verify(
     """Check that a verifier signed this result about this very file. Exits 1 if it did not.
 
     RESULT is the signed result, a .jws file. FILE is the file that it is about, or the archive that
-    held that.
+    contained that file.
     """
     require_verifier_extra()
     from dipmark_vllm.verifier.signing import BadSignature, verified_claims

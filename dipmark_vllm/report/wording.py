@@ -17,10 +17,10 @@ MARK_MEANS = (
     "It is grounds for a conversation, not proof of misconduct, and it does not make the text false."
 )
 NO_MARK_MEANS = (
-    "No mark does not show that a person wrote the text: it may be short, edited, predictable, or from "
-    "another model."
+    "Finding no mark does not show that a person wrote the text: it may be short, edited, predictable, or "
+    "from another model."
 )
-NOT_THE_AUTHORS = "This is about one part of the file. It is no verdict on the author's own text."
+NOT_THE_AUTHORS = "This is about one part of the file. It is not a verdict on the author's own text."
 REPAIRED = "Layout, typography or lost formatting was undone first. The p-value allows for that."
 MODEL_HINT = (
     "No language model helped with these verdicts. One finds the mark in about half as much text: "
@@ -243,7 +243,7 @@ def figures(result: Detection) -> Iterator[str]:
         outcomes = f"{result.green:,} of {result.trials:,} outcomes"
         yield f"Over all {counted(result.scored_tokens, 'scored token')}, {outcomes} are green."
     if result.method == "weights":
-        yield "The p-value weighs each token by what the text itself shows of how free a choice it was."
+        yield "The p-value gives more weight to tokens that, judging by the text, were a free choice."
     for key in result.other_keys or ():
         yield f"Under key {key.key_id}, p = {_probability(key.log10_p, result.threshold)}."
     if result.count_only_keys:

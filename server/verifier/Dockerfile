@@ -2,7 +2,7 @@
 #
 #   docker build -f server/verifier/Dockerfile --build-context tokenizers=PATH/tokenizers -t dipmark-verifier:0.3.0 .
 #
-# The key config's saved tokenizers are built in, because one is too large for a Kubernetes Secret.
+# The key config's saved tokenizers are built in, because they are too large for a Kubernetes Secret.
 FROM scratch AS tokenizers
 
 FROM python:3.12-slim

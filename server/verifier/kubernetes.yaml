@@ -6,7 +6,7 @@
 #   kubectl create secret generic dipmark-signing-key --from-file=signing-key
 #   kubectl apply -f server/verifier/kubernetes.yaml
 #
-# The server shares dipmark-keys, so add all analysts before you make it, or replace it afterwards.
+# The server uses the same Secret, dipmark-keys. Add all analysts before you create it, or replace it afterwards.
 # Put a TLS proxy in front of the Service. For a model's help, add `--with-model http://dipmark:8000` to the
 # arguments, and that server's API key as VLLM_API_KEY.
 apiVersion: apps/v1
