@@ -70,7 +70,7 @@ def capacity(
     plot: PlotOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
 ) -> None:
-    """Measure how much text the detector needs, and what survives edits.
+    """Measure how much text detection needs, before and after edits.
 
     URL is a server that marks, or a saved run (.json).
     """
