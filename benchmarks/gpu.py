@@ -45,10 +45,7 @@ TESTS = {
 }
 BENCHMARKS = {
     "step": "benchmarks.sampler_step",
-    **{
-        f"serving-{streams}": f"benchmarks.serving {streams} --rounds {{rounds}} {ENGINE}"
-        for streams in (256, 32, 1)
-    },
+    "serving": f"benchmarks.serving --rounds {{rounds}} {ENGINE}",
     "step-mixed": "benchmarks.sampler_step --mixed",
     "drafts-random": f"{DRAFTS} keyed --random-weights",
     **{f"engine-{name}": f"benchmarks.engine {name} {ENGINE}" for name in ("serve", "gumbel", "entry-point")},
@@ -194,7 +191,7 @@ def main(
     folder: Annotated[Path, typer.Option(help="Where the results go.")] = Path("results/gpu"),
     minutes: Annotated[float, typer.Option(help="Stop after this long.")] = float("inf"),
     compilation_config: Annotated[str, typer.Option(help="vLLM's, as JSON, for the benchmarks.")] = "{}",
-    rounds: Annotated[int, typer.Option(min=2, max=100, help="Of each serving benchmark.")] = 30,
+    rounds: Annotated[int, typer.Option(min=2, max=100, help="Of the serving benchmark, at most.")] = 30,
 ) -> None:
     chosen = {piece for name in names or PIECES for piece in (TESTS if name == "tests" else [name])}
     if unknown := chosen - PIECES.keys():

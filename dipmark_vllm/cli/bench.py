@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -22,6 +23,10 @@ def bench(
     url: UrlArgument,
     config: ConfigOption = None,
     model: ServedModelOption = None,
+    baseline: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Also compare with this server, which runs vLLM without DiPmark."),
+    ] = None,
     concurrency: Annotated[str, typer.Option(metavar="N,N,...", help="Streams at once.")] = "1,8,64,256",
     output_tokens: Annotated[
         int, typer.Option(metavar="N", min=8, max=32768, help="The length of every reply.")
@@ -50,8 +55,10 @@ def bench(
     """
     from dipmark_vllm.detect import Detector
     from dipmark_vllm.keys.config import KeyConfig
+    from dipmark_vllm.measure.bench.process import load_generator
+    from dipmark_vllm.measure.bench.results import ARMS
     from dipmark_vllm.measure.bench.sweep import Plan, Step, run_sweep
-    from dipmark_vllm.measure.bench.table import table
+    from dipmark_vllm.measure.bench.table import tables
     from dipmark_vllm.measure.client import Client
 
     if not 0 < temperature < float("inf") or top_k == 1:
@@ -60,7 +67,8 @@ def bench(
         raise DipmarkError("--top-p must be above 0, and at most 1.")
     given = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
     sampling = {name: value for name, value in given.items() if value is not None}
-    plan = Plan(_levels(concurrency), output_tokens, rounds, waves, time_limit, sampling)
+    arms = tuple(arm for arm in ARMS if arm != "baseline" or baseline is not None)
+    plan = Plan(_levels(concurrency), output_tokens, rounds, waves, time_limit, sampling, arms)
     check_output(output, "load test")
     check_output(plot, "plot")
     keys = KeyConfig.load(config)
@@ -76,14 +84,18 @@ def bench(
         if progress.disable:
             print(f"[{done + 1}/{total}] {doing}", file=sys.stderr)
 
-    with Client(url, model, timeout=min(time_limit, 60)) as client, progress:
-        report = run_sweep(client, keys, detector, plan, show)
+    timeout = min(time_limit, 60)
+    with ExitStack() as stack, progress:
+        client = stack.enter_context(Client(url, model, timeout))
+        other = None if baseline is None else stack.enter_context(Client(baseline, client.model, timeout))
+        send = stack.enter_context(load_generator(client.api_key, time_limit))
+        report = run_sweep(send, client, other, keys, detector, plan, show)
 
     results = json.dumps(asdict(report), indent=1)
     if as_json:
         print(results)
     elif report.rows:
-        print_tables(table(report))
+        print_tables(*tables(report))
     for line in [*report.notes, *(f"FAILED  {failure}" for failure in report.failures)]:
         print(printable(line), file=sys.stderr)
     if output and report.rows:

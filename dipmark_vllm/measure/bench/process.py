@@ -25,25 +25,28 @@ class Reply:
     token_ids: list[int]
 
 
-# Sends request bodies at a concurrency. Returns the seconds that they took, and their replies in order.
-Send = Callable[[list[dict[str, Any]], int], tuple[float, list[Reply]]]
+# Sends request bodies to a server at a concurrency. Returns their time in seconds, and the replies in order.
+Send = Callable[[Client, list[dict[str, Any]], int], tuple[float, list[Reply]]]
 
 
 @contextmanager
-def load_generator(client: Client, time_limit: float) -> Iterator[Send]:
-    """After `time_limit` seconds the requests in flight are dropped, and sending raises TimeoutError."""
+def load_generator(api_key: str, time_limit: float) -> Iterator[Send]:
+    """It starts at once, and is ready some seconds later.
+
+    After `time_limit` seconds the requests in flight are dropped, and sending raises TimeoutError.
+    """
     if not find_spec("vllm"):
         raise DipmarkError("The load test needs vLLM: install dipmark-vllm with the extra `serve`.")
     # vLLM's client would send whatever OPENAI_API_KEY holds, which may be meant for someone else.
-    environment = os.environ | {"OPENAI_API_KEY": client.api_key, "VLLM_PLUGINS": ""}
-    redactor = redactor_of(client.api_key)  # the generator passes on the words of the server
+    environment = os.environ | {"OPENAI_API_KEY": api_key, "VLLM_PLUGINS": ""}
+    redactor = redactor_of(api_key)  # the generator passes on the words of the server
     deadline = time.monotonic() + time_limit
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         closing(Child(_MODULE, environment, log)) as child,
     ):
 
-        def send(bodies: list[dict[str, Any]], concurrency: int) -> tuple[float, list[Reply]]:
+        def send(client: Client, bodies: list[dict[str, Any]], concurrency: int) -> tuple[float, list[Reply]]:
             job = {"url": client.url, "model": client.model, "concurrency": concurrency, "bodies": bodies}
             try:
                 (answer,) = map(redactor.answer, child.ask(job, seconds=deadline - time.monotonic()))

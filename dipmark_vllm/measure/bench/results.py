@@ -11,11 +11,16 @@ from dipmark_vllm.detect import Detector
 from dipmark_vllm.detect.comparisons import Batch
 from dipmark_vllm.keys.config import Policy
 from dipmark_vllm.measure.bench.process import Reply
+from dipmark_vllm.measure.bench.ratios import Ratio
 
-Arm = Literal["off", "on", "mix"]
-ARMS: tuple[Arm, ...] = ("off", "on", "mix")
+Arm = Literal["baseline", "off", "on", "mix"]
+ARMS: tuple[Arm, ...] = ("baseline", "off", "on", "mix")
 
 _POOLED_TOKENS = 200_000
+_TOO_WIDE = (
+    "Where an interval is too wide, its ratio means nothing: the rounds were too few, or they differed too "
+    "much. Raise --rounds, and keep other work off the machines."
+)
 _ANY_TOKEN_ID = 2**32  # a model's vocabulary can be larger than its tokenizer's
 
 
@@ -71,13 +76,20 @@ class ArmFigures:
     concurrency: int
     arm: Arm
     tokens_per_second: Spread
-    ratio_to_off: Spread | None
+    ratio_to_off: Ratio | None
+    ratio_to_baseline: Ratio | None
     first_token_ms: Percentiles
     per_token_ms: Percentiles
     requests: int
     errors: int
     marked: Detected | None
     unmarked: Detected | None
+
+    @property
+    def ratios(self) -> dict[Arm, Ratio]:
+        """By the arm that this one is compared with."""
+        both: dict[Arm, Ratio | None] = {"baseline": self.ratio_to_baseline, "off": self.ratio_to_off}
+        return {arm: ratio for arm, ratio in both.items() if ratio}
 
 
 @dataclass
@@ -86,6 +98,7 @@ class Report:
     model: str
     policy: Policy
     plan: dict[str, Any]
+    baseline_url: str | None = None
     rows: list[ArmFigures] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
@@ -95,26 +108,33 @@ def summarise(report: Report, runs: list[Run], arms: int, detector: Detector) ->
     """Fill in `report` from the rounds in which all `arms` ran."""
     finished = Counter((run.concurrency, run.round) for run in runs)
     cells: dict[tuple[int, Arm], list[Run]] = {}
-    for run in runs:
+    for run in sorted(runs, key=lambda run: (run.concurrency, ARMS.index(run.arm))):
         if finished[run.concurrency, run.round] == arms:
             cells.setdefault((run.concurrency, run.arm), []).append(run)
     if not cells and not report.failures:
         report.failures.append("No round finished. Raise --time-limit, or lower --output-tokens.")
     for (concurrency, arm), cell in cells.items():
-        row = _figures(cell, cells.get((concurrency, "off")) if arm != "off" else None, detector)
+        earlier = {other: cells.get((concurrency, other), []) for other in ARMS[: ARMS.index(arm)]}
+        row = _figures(cell, earlier, detector)
         report.rows.append(row)
         problems = _problems(row, cell, detector.threshold)
         report.failures += (f"Concurrency {concurrency}, arm {arm}: {problem}" for problem in problems)
+    if any(ratio.too_wide for row in report.rows for ratio in row.ratios.values()):
+        report.notes.append(_TOO_WIDE)
 
 
-def _figures(runs: list[Run], off: list[Run] | None, detector: Detector) -> ArmFigures:
+def _ratio(runs: list[Run], others: list[Run]) -> Ratio | None:
+    rounds = [
+        run.tokens_per_second / other.tokens_per_second
+        for run, other in zip(runs, others, strict=False)
+        if run.tokens_per_second and other.tokens_per_second
+    ]
+    return Ratio.of(rounds) if rounds else None
+
+
+def _figures(runs: list[Run], others: dict[Arm, list[Run]], detector: Detector) -> ArmFigures:
     sent = [pair for run in runs for pair in zip(run.marks, run.replies, strict=True)]
     served = [(marked, reply) for marked, reply in sent if not reply.error]
-    ratios = [
-        run.tokens_per_second / unmarked.tokens_per_second
-        for run, unmarked in zip(runs, off or [], strict=False)
-        if unmarked.tokens_per_second
-    ]
     per_token = [
         (reply.seconds - reply.first_token_seconds) / (len(reply.token_ids) - 1)
         for _, reply in served
@@ -124,7 +144,8 @@ def _figures(runs: list[Run], off: list[Run] | None, detector: Detector) -> ArmF
         runs[0].concurrency,
         runs[0].arm,
         Spread.of([run.tokens_per_second for run in runs]),
-        Spread.of(ratios) if ratios else None,
+        _ratio(runs, others.get("off", [])),
+        _ratio(runs, others.get("baseline", [])),
         Percentiles.of([reply.first_token_seconds for _, reply in served]),
         Percentiles.of(per_token),
         requests=len(sent),
@@ -152,5 +173,6 @@ def _problems(row: ArmFigures, runs: list[Run], threshold: float) -> list[str]:
         problems.append(f"the marked replies show no mark (p = {row.marked.pooled_p_value:.2g}).")
     # A sweep makes this test many times, and each is a chance of a false alarm.
     if row.unmarked and row.unmarked.pooled_p_value <= threshold / 100:
-        problems.append(f"the replies that opted out show the mark (p = {row.unmarked.pooled_p_value:.2g}).")
+        whose = "the baseline's replies" if row.arm == "baseline" else "the replies that opted out"
+        problems.append(f"{whose} show the mark (p = {row.unmarked.pooled_p_value:.2g}).")
     return problems

@@ -1,5 +1,6 @@
 """Which requests the load test sends, and in what order."""
 
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -8,9 +9,10 @@ from typing import Any, Literal
 
 from dipmark_vllm.connection import ServerError
 from dipmark_vllm.detect import Detector
+from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.keys.config import KeyConfig, Policy
-from dipmark_vllm.measure.bench.process import Reply, load_generator
-from dipmark_vllm.measure.bench.results import Arm, Report, Run, summarise
+from dipmark_vllm.measure.bench.process import Reply, Send
+from dipmark_vllm.measure.bench.results import ARMS, Arm, Report, Run, summarise
 from dipmark_vllm.measure.client import Client, served_key_ids, toggle
 
 WARM_UP_TOKENS = 8
@@ -33,6 +35,7 @@ class Plan:
     waves: int  # requests that each stream sends in a run
     time_limit: float
     sampling: dict[str, Any] = field(default_factory=dict)
+    arms: tuple[Arm, ...] = ARMS[1:]
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,9 @@ class Step:
 
 
 def steps(plan: Plan, policy: Policy) -> Iterator[Step]:
-    """Off and on are neighbours and swap places each round, so that a drift in speed cancels."""
-    arms: list[Arm] = ["on"] if policy in ("always", "required") else ["off", "on", "mix"]
+    """The order reverses each round, so that a drift in speed cancels."""
+    left_out = ("off", "mix") if policy in ("always", "required") else ()
+    arms = [arm for arm in plan.arms if arm not in left_out]
     for concurrency in plan.concurrency:
         yield from (Step(concurrency, arm, "warm-up") for arm in arms)
         for number in range(1, plan.rounds + 1):
@@ -52,16 +56,24 @@ def steps(plan: Plan, policy: Policy) -> Iterator[Step]:
 
 
 def run_sweep(
+    send: Send,
     client: Client,
+    baseline: Client | None,
     config: KeyConfig,
     detector: Detector,
     plan: Plan,
     on_step: Callable[[Step, int, int], None],
 ) -> Report:
-    """`on_step` hears of each step, how many came before it, and how many there are."""
+    """`baseline` serves the arm of that name.
+
+    `on_step` hears of each step, how many came before it, and how many there are.
+    """
+    deadline = time.monotonic() + plan.time_limit
+    if baseline:
+        _check_baseline(baseline, client)
     status = client.status()
     policy = status.policy if status else config.policy
-    report = Report(client.url, client.model, policy, vars(plan))
+    report = Report(client.url, client.model, policy, vars(plan), baseline.url if baseline else None)
     if status and (problem := status.key_problem(config)):
         report.failures.append(problem)
         return report
@@ -70,42 +82,56 @@ def run_sweep(
     served = [key for key in detector.keys if key.id in served_key_ids(config, status)]
     prompts = [served[0].tokenizer.encode(text).ids if len(served) == 1 else text for text in _PROMPTS]
 
-    def body(number: int, marked: bool, tokens: int) -> dict[str, Any]:
+    def body(number: int, tokens: int, mark: dict[str, bool]) -> dict[str, Any]:
         return {
             "prompt": prompts[number // 2 % len(prompts)],  # both halves of the mix get the same prompts
             "max_tokens": tokens,
             "return_token_ids": True,
             "cache_salt": uuid.uuid4().hex,  # no arm finds another's prompts in the prefix cache
             **plan.sampling,
-            **toggle(marked, policy),
+            **mark,
         }
 
     schedule = list(steps(plan, policy))
+    arms = {step.arm for step in schedule}
+    fewest_requests = 2 if "mix" in arms else 1
     runs: list[Run] = []
     try:
-        with load_generator(client, plan.time_limit) as send:
-            for done, step in enumerate(schedule):
-                on_step(step, done, len(schedule))
-                warming = step.round == "warm-up"
-                count = step.concurrency * (1 if warming else plan.waves)
-                marks = [step.arm == "on" or (step.arm == "mix" and n % 2 == 1) for n in range(max(count, 2))]
-                tokens = min(WARM_UP_TOKENS, plan.output_tokens) if warming else plan.output_tokens
-                bodies = [body(number, marked, tokens) for number, marked in enumerate(marks)]
-                seconds, replies = send(bodies, step.concurrency)
-                if all(reply.error for reply in replies):
-                    report.failures.append(f"Every request failed: {_cause(client, bodies[0], replies[0])}")
-                    break
-                if step.round != "warm-up":
-                    runs.append(Run(step.concurrency, step.arm, step.round, seconds, marks, replies))
+        for done, step in enumerate(schedule):
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            on_step(step, done, len(schedule))
+            warming = step.round == "warm-up"
+            count = max(step.concurrency * (1 if warming else plan.waves), fewest_requests)
+            marks = [step.arm == "on" or (step.arm == "mix" and n % 2 == 1) for n in range(count)]
+            tokens = min(WARM_UP_TOKENS, plan.output_tokens) if warming else plan.output_tokens
+            server = baseline if baseline and step.arm == "baseline" else client
+            # The baseline does what it does by default, which may be vLLM's own watermark.
+            toggles = [{} if server is baseline else toggle(marked, policy) for marked in marks]
+            bodies = [body(number, tokens, mark) for number, mark in enumerate(toggles)]
+            seconds, replies = send(server, bodies, step.concurrency)
+            if all(reply.error for reply in replies):
+                report.failures.append(f"Every request failed: {_cause(server, bodies[0], replies[0])}")
+                break
+            if step.round != "warm-up":
+                runs.append(Run(step.concurrency, step.arm, step.round, seconds, marks, replies))
     except TimeoutError:
         report.notes.append(f"Stopped at the time limit of {plan.time_limit:g} s, before the sweep's end.")
     except KeyboardInterrupt:
         report.failures.append("Interrupted.")
-    arms = {step.arm for step in schedule}
-    if "off" not in arms:
-        report.notes.append(f"Policy {policy} serves no unmarked request, so there is no ratio.")
+    if len(arms) == 1:
+        report.notes.append(f"Policy {policy} serves no unmarked request, so a ratio needs --baseline.")
     summarise(report, runs, len(arms), detector)
     return report
+
+
+def _check_baseline(baseline: Client, client: Client) -> None:
+    baseline.model_card(client.model)
+    if baseline.status():
+        raise DipmarkError(
+            f"The baseline {baseline.url} runs DiPmark too. Start it with `vllm serve`, where dipmark-vllm "
+            "is not installed."
+        )
 
 
 def _cause(client: Client, body: dict[str, Any], reply: Reply) -> str:
