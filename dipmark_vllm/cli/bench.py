@@ -27,29 +27,45 @@ def bench(
         str | None,
         typer.Option(metavar="URL", help="Also compare with this server, which runs vLLM without DiPmark."),
     ] = None,
-    concurrency: Annotated[str, typer.Option(metavar="N,N,...", help="Streams at once.")] = "1,8,64,256",
+    concurrency: Annotated[
+        str, typer.Option(metavar="N,N,...", help="The numbers of simultaneous streams to test.")
+    ] = "1,8,64,256",
     output_tokens: Annotated[
-        int, typer.Option(metavar="N", min=8, max=32768, help="The length of every reply.")
+        int, typer.Option(metavar="N", min=8, max=32768, help="The length of every reply, in tokens.")
     ] = 128,
-    rounds: Annotated[int, typer.Option(metavar="N", min=1, max=100, help="Runs of each arm.")] = 4,
+    rounds: Annotated[
+        int, typer.Option(metavar="N", min=1, max=100, help="How many times each arm runs.")
+    ] = 4,
     waves: Annotated[
-        int, typer.Option(metavar="N", min=1, max=100, help="Requests a stream sends in a run.")
+        int, typer.Option(metavar="N", min=1, max=100, help="How many requests each stream sends in a run.")
     ] = 2,
-    temperature: Annotated[float, typer.Option(metavar="T", help="Above 0.")] = 1.0,
+    temperature: Annotated[float, typer.Option(metavar="T", help="The sampling temperature, above 0.")] = 1.0,
     top_p: Annotated[
-        float | None, typer.Option(metavar="P", show_default="the server's", help="1 is off.")
+        float | None,
+        typer.Option(metavar="P", show_default="the server's", help="The top_p to send, or 1 for none."),
     ] = None,
     top_k: Annotated[
-        int | None, typer.Option(metavar="N", min=0, show_default="the server's", help="0 is off.")
+        int | None,
+        typer.Option(
+            metavar="N", min=0, show_default="the server's", help="The top_k to send, or 0 for none."
+        ),
     ] = None,
     time_limit: Annotated[
-        int, typer.Option(metavar="SECONDS", min=1, max=86400, help="Seconds; then report what is done.")
+        int,
+        typer.Option(
+            metavar="SECONDS",
+            min=1,
+            max=86400,
+            help="Stop after this long, and report the runs that finished.",
+        ),
     ] = 900,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the results as JSON.")] = None,
     plot: PlotOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
-    """Load a server with the mark off, on and mixed, and compare. Exits 1 if an arm was wrong.
+    """Compare a server's speed with the mark off, on and mixed.
+
+    These three are the test's arms. Exits 1 if a request failed, or an arm was not marked as it should be.
 
     URL is the server. Its API key goes in VLLM_API_KEY.
     """
