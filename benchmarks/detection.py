@@ -1,25 +1,33 @@
 """Detection speed through the library, the command and HTTP, beside vLLM's and Transformers' detectors.
 
-python -m benchmarks.detection
+python -m benchmarks.detection --prose articles.jsonl
 
-Each figure is the best of `--repeats` rounds, in which the contenders take turns.
+The file has a `text` on each line. Without one, the prose is Debian's fortunes. The contenders take turns
+over `--repeats` rounds. Bulk work gets new texts in each round, and is timed by the CPU and by the clock.
 """
 
 import json
 import os
+import random
+import re
 import subprocess
 import sys
-from collections import deque
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+from string import ascii_lowercase
 from tempfile import TemporaryDirectory
 
+import numpy as np
+import psutil
 import typer
 from tokenizers import Tokenizer
 
-from benchmarks.processes import verifier
+from benchmarks.processes import Service, verifier
 from benchmarks.texts import corpus, marked_ids, word_tokens
 from benchmarks.timing import detect_command, peak_mib, race
 from dipmark_vllm.detect import Detector
@@ -27,6 +35,7 @@ from dipmark_vllm.detect.texts import MAX_LENGTH
 from dipmark_vllm.keys.edits import add_keys, create_config
 
 MANY_KEYS = 36
+_LOOPED = 1000  # texts
 _TRANSFORMERS_TEXTS = 10  # it draws a permutation of the vocabulary a token, so a sample is timed
 _BARE_START = "import numpy, sys, tokenizers; tokenizers.Tokenizer.from_file(sys.argv[1])"
 
@@ -96,35 +105,77 @@ def from_ids(detector: Detector, kinds: dict[str, list[list[int]]], repeats: int
         )
 
 
-def from_text(detector: Detector, kind: str, texts: list[str], file: Path, repeats: int) -> None:
+def fresh_copies(prose: list[str], count: int, rng: random.Random) -> list[str]:
+    """Each copy respells the words that `prose` has only once, so a tokenizer's cache has not seen them."""
+    split = [re.split(r"\b([a-z]{4,})\b", text) for text in prose]
+    occurrences = Counter(word for parts in split for word in parts[1::2])
+    rare = [[at for at in range(1, len(parts), 2) if occurrences[parts[at]] == 1] for parts in split]
+    copies = []
+    for parts, places in islice(cycle(zip(split, rare, strict=True)), count):
+        copy = parts.copy()
+        for at in places:
+            cut_at = rng.randrange(len(parts[at]))
+            copy[at] = parts[at][:cut_at] + rng.choice(ascii_lowercase) + parts[at][cut_at + 1 :]
+        copies.append("".join(copy))
+    return copies
+
+
+def with_curly_quotes(text: str) -> str:
+    return "“" + re.sub(r'\B"\b', "“", text).replace('"', "”").replace("'", "’") + "”"
+
+
+def hard_wrapped(text: str) -> str:
+    return re.sub(r"(.{1,72})(?: |$)\n?", "\\1\n", text, flags=re.MULTILINE)
+
+
+def spent(run: Callable[[], object], service: psutil.Process) -> np.ndarray:
+    """Seconds of CPU time, with those of finished commands and of the verifier, and seconds by the clock."""
+
+    def now() -> np.ndarray:
+        return np.array([sum(os.times()[:4]) + sum(service.cpu_times()[:2]), time.perf_counter()])
+
+    start = now()
+    run()
+    return now() - start
+
+
+def bulk_round(detector: Detector, service: Service, texts: list[str], file: Path) -> dict[str, np.ndarray]:
+    """Each contender's speed over the tokenizer's."""
     tokenizer = detector.keys[0].tokenizer
+    texts, looped = texts[:-_LOOPED], texts[-_LOOPED:]
     file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     thousands = [texts[first : first + 1000] for first in range(0, len(texts), 1000)]
+    timed = partial(spent, service=psutil.Process(service.process.pid))
+    post = partial(service.http.post, "/v1/watermark/detect")
+    encode = partial(tokenizer.encode_batch_fast, add_special_tokens=False)
+
+    batches = timed(lambda: deque(map(encode, thousands), 0))
+    loop = timed(lambda: deque(map(tokenizer.encode, looped), 0))
+    return {
+        "detect_many": batches / timed(lambda: deque(detector.detect_many(texts), 0)),
+        "the command": batches / timed(lambda: detect_command(file)),
+        "HTTP": batches
+        / timed(lambda: [post(json={"texts": part}).raise_for_status() for part in thousands]),
+        "a loop over detect": loop / timed(lambda: deque(map(detector.detect, looped), 0)),
+        "the tokenizer's texts a second": len(texts) / batches,
+    }
+
+
+def from_text(detector: Detector, kind: str, rounds: Iterable[list[str]], file: Path) -> None:
     with verifier(os.environ["DIPMARK_CONFIG"]) as service:
-        seconds = race(
-            repeats,
-            fast=lambda: [
-                len(tokenizer.encode_batch_fast(part, add_special_tokens=False)) for part in thousands
-            ],
-            library=lambda: deque(detector.detect_many(texts), 0),
-            command=lambda: detect_command(file),
-            HTTP=lambda: [
-                service.http.post("/v1/watermark/detect", json={"texts": part}).raise_for_status()
-                for part in thousands
-            ],
-        )
-    fast = seconds.pop("fast")
-    shares = ", ".join(f"{name} {fast / taken:.0%}" for name, taken in seconds.items())
-    print(
-        f"{kind}: of the speed of encode_batch_fast ({len(texts) / fast:,.0f} texts/s): {shares}", flush=True
-    )
+        speeds = [bulk_round(detector, service, texts, file) for texts in rounds]
+    print(kind)
+    for name in speeds[0]:
+        by_cpu, by_clock = np.median([each[name] for each in speeds], axis=0)
+        print(f"  {name}: {by_cpu:.2f} in CPU time, {by_clock:.2f} by the clock", flush=True)
 
 
 def main(
+    prose: Path | None = None,
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     texts: int = 1000,
     tokens: int = 260,
-    bulk: int = 50_000,
+    bulk: int = 20_000,
     repeats: int = 2,
 ) -> None:
     with TemporaryDirectory() as scratch:
@@ -139,23 +190,31 @@ def main(
 
         detector = Detector.from_config()
         key = detector.keys[0]
-        wrapped = corpus("English")  # its hard line breaks get it a second reading
+        vocabulary, rng = word_tokens(key.tokenizer), random.Random(0)
+        clean = cut(key.tokenizer, " ".join(corpus("English").split()), texts, tokens)
+        if prose:
+            articles = [json.loads(line)["text"] for line in prose.read_bytes().splitlines()]
+        else:
+            articles = key.tokenizer.decode_batch(clean)
+
+        def marked(count: int) -> list[list[int]]:
+            return marked_ids(key.watermark, vocabulary, (count, tokens), seed=rng.randrange(2**32)).tolist()
+
         kinds = {
-            "clean": cut(key.tokenizer, " ".join(wrapped.split()), texts, tokens),
-            "marked": marked_ids(key.watermark, word_tokens(key.tokenizer), (texts, tokens)).tolist(),
-            "wrapped": cut(key.tokenizer, wrapped, texts, tokens),
+            "Marked text": lambda count: key.tokenizer.decode_batch(marked(count)),
+            "Curly quotes in every text": partial(fresh_copies, [*map(with_curly_quotes, articles)], rng=rng),
+            "Hard-wrapped": partial(fresh_copies, [*map(hard_wrapped, articles)], rng=rng),
+            "Prose as it is": partial(fresh_copies, articles, rng=rng),
         }
-        print(f"\n{bulk:,} texts of {tokens} tokens; the command's start-up counts")
-        for kind, replies in kinds.items():
-            repeated = list(islice(cycle(key.tokenizer.decode_batch(replies)), bulk))
-            from_text(detector, kind, repeated, folder / "bulk.jsonl", repeats)
-            if kind == "clean":
-                many_keys(many, repeated[: bulk // 5], repeats)
-                print(f"The command's peak memory is {peak_mib(folder / 'bulk.jsonl'):.0f} MiB")
+        print(f"\n{bulk:,} texts: speed over encode_batch_fast, or a loop over encode. Start-up counts.")
+        for kind, make in kinds.items():
+            from_text(detector, kind, (make(bulk + _LOOPED) for _ in range(repeats)), folder / "bulk.jsonl")
+        print(f"The command's peak memory is {peak_mib(folder / 'bulk.jsonl'):.0f} MiB")
+        many_keys(many, fresh_copies(articles, bulk // 5, rng), repeats)
         memory(folder, many)
 
         print(f"\n{texts:,} texts of {tokens} tokens from ids")
-        from_ids(detector, {kind: kinds[kind] for kind in ("clean", "marked")}, repeats)
+        from_ids(detector, {"clean": clean, "marked": marked(texts)}, repeats)
 
 
 if __name__ == "__main__":

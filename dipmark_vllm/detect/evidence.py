@@ -30,7 +30,7 @@ class Evidence:
         starts, ends = positions.bounds[:-1], positions.bounds[1:]
         self.totals = self._totals(starts, ends)
         excess, variances = self.excess(starts, ends)
-        self.z_scores = excess / np.sqrt(variances.clip(min=1e-9))
+        self.z_scores = excess / np.sqrt(np.maximum(variances, 1e-9))
         self.log_p = statistic.log_tail(watermark, self.totals, starts, ends)
         if window_share:
             for rows in _long_texts_by_length(positions.counts):
@@ -49,7 +49,7 @@ class Evidence:
     def _search(self, rows: NDArray[np.intp], share: float) -> None:
         positions = self.statistic.positions
         firsts, counts = positions.bounds[rows], positions.counts[rows]
-        points = np.arange(0, counts.max() + 1, GRID).clip(max=counts[:, None])
+        points = np.minimum(np.arange(0, counts.max() + 1, GRID), counts[:, None])
         windows = best_windows(*self.excess(firsts[:, None], firsts[:, None] + points), counts)
         self.log_p[rows] -= math.log1p(-share)
 

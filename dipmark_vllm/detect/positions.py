@@ -31,7 +31,7 @@ class Positions:
             is_scored[repeats] = False
         self.places = _true_places(is_scored)  # in `ids`, ascending
         self.bounds = self.places.searchsorted(subject_starts.astype(np.int32))  # of each subject in `places`
-        self.counts = np.diff(self.bounds)
+        self.counts = self.bounds[1:] - self.bounds[:-1]
 
     def of(self, row: int) -> Places:
         return self.places[self.bounds[row] : self.bounds[row + 1]]
@@ -52,6 +52,8 @@ class Positions:
         for first in range(0, len(tagged), _CHUNK):
             chunk = tagged[first : first + _CHUNK + 1]
             pairs = np.flatnonzero(chunk[1:] ^ chunk[:-1] <= low_bits)
+            if not len(pairs):
+                continue
             earlier = (chunk[pairs] & low_bits).astype(np.intp)
             later = (chunk[pairs + 1] & low_bits).astype(np.intp)
             is_same = (self._identities(earlier) == self._identities(later)).all(axis=0)
@@ -71,8 +73,8 @@ class Positions:
         filled = 0
         for first in range(self.window, len(self.ids), _CHUNK):
             end = min(first + _CHUNK, len(self.ids))
-            lengths = np.diff(self._subject_starts.clip(first, end))
-            digest = np.repeat(np.arange(len(lengths), dtype=np.uint64) * _ODD, lengths)
+            edges = np.minimum(np.maximum(self._subject_starts, first), end)
+            digest = (np.arange(len(edges) - 1, dtype=np.uint64) * _ODD).repeat(edges[1:] - edges[:-1])
             for back in range(1, self.window + 1):
                 digest ^= self.ids[first - back : end - back]
                 digest *= _ODD

@@ -1,6 +1,7 @@
 """The few ways in which a text is read. They are chosen without a key, so each costs one comparison."""
 
 from dataclasses import replace
+from functools import cache
 from operator import length_hint
 from typing import Literal, NamedTuple
 
@@ -109,8 +110,9 @@ def _with_gaps(member: Document) -> Document:
         raise DipmarkError("a text cannot be excluded from token ids; give the text itself")
     _check_formatting(member)
     spans: list[Range] = []
+    spans_in = cache(member.excluded.spans_in)  # the readings are often the same text
     for steps in {steps_of(reading, member) for reading in READINGS}:
-        matches = member.excluded.spans_in(rewrite(member.content, steps))
+        matches = spans_in(rewrite(member.content, steps))
         offsets = original_offsets(member.content, steps, [edge for match in matches for edge in match])
         spans += ((start, end) for start, end in zip(offsets[::2], offsets[1::2], strict=True) if start < end)
     return replace(member, gaps=merged(sorted(spans)))

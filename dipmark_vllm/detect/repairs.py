@@ -6,6 +6,7 @@ A model may have written any of this itself, so the repairs make a further readi
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import pairwise
 
 from dipmark_vllm.detect.cleaning import replacing
@@ -22,9 +23,8 @@ _PLAIN = _QUOTES | _LIGATURES | _BREAKS | _SPACES
 _TYPESET = re.compile(f"[{''.join(_PLAIN)}]")
 _WIDE_SPACE = re.compile("\u3000(?<=[!-\u2e7f\uac00-\ud7a3]\u3000)")  # Chinese and Japanese keep theirs
 # Bidirectional controls, variation selectors and tags, which mean nothing after Latin, Greek or Cyrillic.
-_HIDDEN = re.compile(
-    "(?<![\u0590-\U0010ffff])[\u034f\u202a-\u202e\u2066-\u206f\ufe00-\ufe0e\U000e0000-\U000e01ef]+"
-)
+_HIDDEN_ONE = "[\u034f\u202a-\u202e\u2066-\u206f\ufe00-\ufe0e\U000e0000-\U000e01ef]"
+_HIDDEN = re.compile(f"{_HIDDEN_ONE}(?<![\u0590-\U0010ffff].){_HIDDEN_ONE}*")
 _QUOTING = re.compile(r"^(?:> ?)+", re.MULTILINE)
 _SPARE_SPACE = re.compile(r" (?<=\S )(?: *(?=\n)| +(?=\S))")
 _LIST_ITEM = re.compile(r"\A(?:(?:[-*+•#>|]+|\d{1,3}[.)])\s|```)")
@@ -88,6 +88,7 @@ def _joint(left: str, right: str) -> str:
     return "" if ends_in_a_hyphen or _is_unspaced(left[-1]) or _is_unspaced(right[0]) else " "
 
 
+@lru_cache(1 << 14)
 def _is_unspaced(character: str) -> bool:
     """Chinese or Japanese, which break lines without a space."""
     return unicodedata.east_asian_width(character) in "WF" and not "가" <= character <= "힣"

@@ -16,11 +16,13 @@ def rewrite(text: str, steps: Sequence[Step]) -> str:
 
 def original_offsets(text: str, steps: Sequence[Step], offsets: Sequence[int]) -> list[int]:
     """Where ascending `offsets` into `rewrite(text, steps)` lie in `text`."""
-    if not steps:
+    if not steps or not offsets:
         return list(offsets)
-    first, later = steps[:1], steps[1:]
-    after_first = original_offsets(rewrite(text, first), later, offsets)
-    return _before_edits(after_first, steps[0](text))
+    step, later = steps[0], steps[1:]
+    edits = step(text)
+    if not edits:
+        return original_offsets(text, later, offsets)
+    return _before_edits(original_offsets(_edited(text, edits), later, offsets), step(text))
 
 
 def _edited(text: str, edits: Iterable[Edit]) -> str:

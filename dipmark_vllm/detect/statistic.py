@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ Integers = NDArray[np.integer]
 Greens = NDArray[np.uint8]
 
 _MOST_KEPT = 1 << 20  # messages that are worth their memory, to spare the next key building them
+_limits = cache(np.iinfo)
 
 
 class Candidates:
@@ -46,10 +47,10 @@ class Candidates:
 
     def running_sum(self, values: Integers) -> Integers:
         """The sum of the candidates' values before each scored token, and then of all."""
-        fits_32_bits = len(values) * np.iinfo(values.dtype).max < 2**31
+        fits_32_bits = len(values) * _limits(values.dtype).max < 2**31
         running: Integers = np.zeros(len(values) + 1, np.int32 if fits_32_bits else np.int64)
         running[1:] = values
-        np.cumsum(running, out=running)
+        running.cumsum(out=running)
         return running if self._firsts is None else running[self._firsts]
 
     def _messages(self) -> Iterator[Words]:

@@ -32,7 +32,7 @@ def text_weights(ids: Ids, kinds: Kinds, part_starts: Places) -> NDArray[np.int8
     weights = np.full(len(ids), LEVELS, np.float32)
     for name, classes in features(ids, kinds, part_starts).items():
         weights *= _FACTORS[name].take(classes)
-    return np.rint(weights, out=weights).clip(max=LEVELS).astype(np.int8)
+    return np.minimum(np.rint(weights, out=weights), LEVELS).astype(np.int8)
 
 
 def features(ids: Ids, kinds: Kinds, part_starts: Places) -> dict[str, Classes]:
@@ -41,14 +41,18 @@ def features(ids: Ids, kinds: Kinds, part_starts: Places) -> dict[str, Classes]:
     for rank in RANKS:
         kind_and_rank += ids >= rank
     repeated = _repeated_lengths(ids, part_starts)
-    repeats = repeated * np.uint8(LONGEST_REPEAT + 1) + np.roll(repeated, 1)
+    repeats = repeated * np.uint8(LONGEST_REPEAT + 1) + _of_token_before(repeated)
     return {
         "the token's kind and rank": kind_and_rank,
-        "the same of the token before": np.roll(kind_and_rank, 1),
-        "the kinds of both": kinds * np.uint8(16) + np.roll(kinds, 1),
+        "the same of the token before": _of_token_before(kind_and_rank),
+        "the kinds of both": kinds * np.uint8(16) + _of_token_before(kinds),
         "how much of both came before": repeats,
         "the kind, and how much came before": kinds * np.uint8(LONGEST_REPEAT + 1) + repeated,
     }
+
+
+def _of_token_before(classes: Classes) -> Classes:
+    return np.concatenate([classes[-1:], classes[:-1]])
 
 
 def _repeated_lengths(ids: Ids, part_starts: Places) -> Classes:
@@ -61,9 +65,9 @@ def _repeated_lengths(ids: Ids, part_starts: Places) -> Classes:
     for first in range(0, len(ids), (1 << _CHUNK_BITS) - overlap):
         start = max(first - overlap, 0)
         chunk = ids[start : start + (1 << _CHUNK_BITS)]
-        edges = (part_starts - start).clip(0, len(chunk))
+        edges = np.minimum(np.maximum(part_starts - start, 0), len(chunk))
         places = np.arange(len(chunk), dtype=np.int32)
-        tokens_before = places - np.repeat(edges[:-1], np.diff(edges)).astype(np.int32)
+        tokens_before = places - edges[:-1].astype(np.int32).repeat(edges[1:] - edges[:-1])
 
         found = np.zeros(len(chunk), np.uint8)
         hashes = np.zeros(len(chunk), np.uint32)
@@ -82,5 +86,6 @@ def _distances(hashes: NDArray[np.uint32]) -> NDArray[np.uint32]:
     tagged.sort()
     earlier, later = tagged[:-1], tagged[1:]
     distances = np.full(len(hashes), low_bits, np.uint32)
-    distances[later & low_bits] = np.where(earlier ^ later <= low_bits, later - earlier, low_bits)
+    pairs = np.flatnonzero(earlier ^ later <= low_bits)
+    distances[later[pairs] & low_bits] = later[pairs] - earlier[pairs]
     return distances

@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,10 +41,17 @@ class Kind(IntEnum):
     UNCASED = 14  # such as Chinese, or some of a character's bytes
 
 
+class _Known(NamedTuple):
+    """By id. The last entry stands for all ids beyond the vocabulary, which may be another key's."""
+
+    kinds: Kinds
+    spellings: NDArray[np.object_]
+
+
 def kinds_of(tokenizer: Tokenizer, ids: Ids) -> Kinds:
     """Only the ids that turn up are decoded, as a whole vocabulary would delay a short text."""
-    known = _known_kinds(tokenizer)
-    kinds = known.take(ids, mode="clip")
+    known = _known(tokenizer)
+    kinds = known.kinds.take(ids, mode="clip")
     is_new = kinds == _UNKNOWN
     if not is_new.any():
         return kinds
@@ -51,15 +59,22 @@ def kinds_of(tokenizer: Tokenizer, ids: Ids) -> Kinds:
     # Some tokenizers drop the space before a first token, so another one goes first.
     first = tokenizer.encode("a", add_special_tokens=False).ids
     before = len(tokenizer.decode(first))
-    spellings = tokenizer.decode_batch([[*first, token] for token in new.tolist()])
-    known[new] = [_kind(spelling[before:]) for spelling in spellings]
-    return known.take(ids, mode="clip")
+    spellings = [each[before:] for each in tokenizer.decode_batch([[*first, id_] for id_ in new.tolist()])]
+    known.spellings[new] = spellings  # first, since another thread takes a known kind to mean that both are
+    known.kinds[new] = [_kind(spelling) for spelling in spellings]
+    return known.kinds.take(ids, mode="clip")
+
+
+def spellings_of(tokenizer: Tokenizer, ids: Ids) -> list[str]:
+    """Of ids that `kinds_of` has met. Any other is spelt as nothing, and so is a special token."""
+    spellings: list[str] = _known(tokenizer).spellings.take(ids, mode="clip").tolist()
+    return spellings
 
 
 @lru_cache(16)
-def _known_kinds(tokenizer: Tokenizer) -> Kinds:
-    """The last entry stands for all ids beyond the vocabulary, which may be another key's."""
-    return np.append(np.full(tokenizer.get_vocab_size(), _UNKNOWN, np.uint8), np.uint8(Kind.UNCASED))
+def _known(tokenizer: Tokenizer) -> _Known:
+    kinds = np.append(np.full(tokenizer.get_vocab_size(), _UNKNOWN, np.uint8), np.uint8(Kind.UNCASED))
+    return _Known(kinds, np.array([""] * len(kinds), object))
 
 
 def _kind(spelling: str) -> Kind:

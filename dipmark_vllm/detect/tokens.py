@@ -4,6 +4,7 @@ import re
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -11,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from dipmark_vllm.detect.encoding import encoder_of
 from dipmark_vllm.detect.readings import ReadingName, Subject, steps_of
 from dipmark_vllm.detect.rewriting import original_offsets
 from dipmark_vllm.detect.sentences import sentence_edges
 from dipmark_vllm.detect.texts import BATCH_LENGTH, MEMBER_GAP, Ids, batched
-from dipmark_vllm.detect.token_kinds import Kinds, kinds_of
+from dipmark_vllm.detect.token_kinds import Kinds, kinds_of, spellings_of
 
 # A tokenizer takes one core and some 200 bytes a character for one string, so long ones go in pieces.
 _PIECE = 1 << 15
@@ -54,7 +56,8 @@ class Tokens:
         members = self.subjects[row].members
         first_part = int(self._first_parts[row])
         later_starts = self.part_starts[first_part + 1 : first_part + len(members)]
-        by_member = np.split(places, places.searchsorted(later_starts))
+        cuts = [0, *places.searchsorted(later_starts).tolist(), len(places)]
+        by_member = (places[start:end] for start, end in pairwise(cuts))
         offsets: list[int] = []
         member_start = 0
         for part, (member, own) in enumerate(zip(members, by_member, strict=True), first_part):
@@ -68,22 +71,30 @@ class Tokens:
         return offsets
 
     def _characters(self, part: int, places: NDArray[np.integer]) -> list[int]:
-        """Offsets slow a tokenizer down, so only the pieces that hold one of `places` are encoded again."""
+        """Only the pieces that hold one of `places` are looked at."""
         text = self._parts[part]
         assert isinstance(text, str)
-        pieces = list(_pieces(text))
-        characters_before = np.cumsum([0, *map(len, pieces)]).tolist()
         piece_starts = self._piece_starts[self._first_pieces[part] : self._first_pieces[part + 1] + 1]
-        cuts = places.searchsorted(piece_starts)
-        starts = [len(text)] * len(places)  # one past the last token is the end
-        for numbers in batched(np.flatnonzero(np.diff(cuts)).tolist(), pieces.__getitem__, 4 * _PIECE):
-            wanted = [pieces[number] for number in numbers]
-            encodings: list[Any] = self.tokenizer.encode_batch(wanted, add_special_tokens=False)
-            for number, encoding in zip(numbers, encodings, strict=True):
-                inside = slice(cuts[number], cuts[number + 1])
-                tokens = (places[inside] - piece_starts[number]).tolist()
-                starts[inside] = [characters_before[number] + encoding.token_to_chars(at)[0] for at in tokens]
-        return starts
+        cuts = places.searchsorted(piece_starts).tolist()
+        starts: list[int] = []
+        characters_before = 0
+        for number, piece in enumerate(_pieces(text)):
+            first, end = piece_starts[number : number + 2]
+            if tokens := (places[cuts[number] : cuts[number + 1]] - first).tolist():
+                in_piece = _token_starts(self.tokenizer, piece, self.ids[first:end], tokens)
+                starts += [characters_before + start for start in in_piece]
+            characters_before += len(piece)
+        return starts + [len(text)] * (len(places) - len(starts))  # one past the last token is the end
+
+
+def _token_starts(tokenizer: Tokenizer, text: str, ids: Ids, tokens: list[int]) -> list[int]:
+    """Offsets slow a tokenizer down, so it is asked only where the tokens' spellings do not make the text."""
+    spellings = spellings_of(tokenizer, ids)
+    if "\ufffd" not in text and "".join(spellings) == text:  # part of a character is spelt U+FFFD too
+        starts = [0, *accumulate(map(len, spellings))]
+        return [starts[at] for at in tokens]
+    encodings: list[Any] = tokenizer.encode_batch([text], add_special_tokens=False)  # frees the GIL
+    return [encodings[0].token_to_chars(at)[0] for at in tokens]
 
 
 def _encode(tokenizer: Tokenizer, parts: list[str | Ids]) -> tuple[Ids, NDArray[np.intp], NDArray[np.intp]]:
@@ -93,14 +104,11 @@ def _encode(tokenizer: Tokenizer, parts: list[str | Ids]) -> tuple[Ids, NDArray[
     part_of_piece = []
     for group in batched(_numbered_pieces(parts), itemgetter(1), 2 * BATCH_LENGTH):
         texts = [piece for _, piece in group if isinstance(piece, str)]
-        encodings = iter(tokenizer.encode_batch_fast(texts, add_special_tokens=False))
+        encodings = iter(encoder_of(tokenizer).encode(texts))
         for number, piece in group:
             piece_starts.append(len(ids))
             part_of_piece.append(number)
-            if isinstance(piece, str):
-                ids.fromlist(next(encodings).ids)
-            else:
-                ids.frombytes(piece.tobytes())
+            ids.frombytes((next(encodings) if isinstance(piece, str) else piece).tobytes())
     first_pieces = np.searchsorted(part_of_piece, np.arange(len(parts) + 1))
     return np.frombuffer(ids, np.uint32), np.array([*piece_starts, len(ids)]), first_pieces
 

@@ -3,7 +3,7 @@
 The family of windows depends on nothing but the text's length, so a Bonferroni correction over it is valid.
 """
 
-from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,10 @@ GRID = 4  # tokens between the points at which a window can start or end
 _FIRST_LENGTHS = range(5, 16)
 _LATER_LENGTHS = range(8, 16)
 _TINY = 1e-9  # keeps a window without any weight from dividing by zero
+_FEW_POINTS = 384
+
+_Points = slice | NDArray[np.int16]
+_Family = tuple[_Points, _Points]  # where some windows start, and where they end
 
 
 class Windows(NamedTuple):
@@ -39,26 +43,43 @@ def best_windows(
     rows = np.arange(len(sums))
     last_points = lengths // GRID
     sums_at_ends = np.where(np.arange(sums.shape[1]) <= last_points[:, None], sums, -np.inf)
-    shapes = np.array([*_shapes(sums.shape[1] - 1)]).reshape(-1, 2)
+    points = np.arange(sums.shape[1])
+    shapes = _shapes(len(points) - 1)
 
-    peaks = np.empty((len(shapes), len(sums)))
-    firsts = np.empty((len(shapes), len(sums)), np.intp)
-    for number, (step, width) in enumerate(shapes.tolist()):
-        z_scores = sums_at_ends[:, width::step] - sums[:, :-width:step]
-        z_scores /= np.sqrt(variances[:, width::step] - variances[:, :-width:step] + _TINY)
-        firsts[number] = z_scores.argmax(axis=1)
-        peaks[number] = z_scores[rows, firsts[number]]
+    # NumPy's cost for each call outweighs that of a short text, so all its windows go together.
+    families = [_all_windows(len(points) - 1)] if sums.size <= _FEW_POINTS else _families(shapes)
+    peaks = np.empty((len(families), len(sums)))
+    starts, ends = np.empty((2, *peaks.shape), np.intp)
+    for number, (left, right) in enumerate(families):
+        z_scores = sums_at_ends[:, right] - sums[:, left]
+        z_scores /= np.sqrt(variances[:, right] - variances[:, left] + _TINY)
+        highest = z_scores.argmax(axis=1)
+        peaks[number] = z_scores[rows, highest]
+        starts[number], ends[number] = points[left][highest], points[right][highest]
 
     steps, widths = shapes.T
-    best = peaks.argmax(axis=0)
-    starts = firsts[best, rows] * steps[best]
-    tried = ((last_points[:, None] - widths) // steps + 1).clip(min=0).sum(axis=1)
-    return Windows(starts * GRID, (starts + widths[best]) * GRID, tried, peaks[best, rows])
+    best = peaks.argmax(axis=0), rows
+    tried = np.maximum((last_points[:, None] - widths) // steps + 1, 0).sum(axis=1)
+    return Windows(starts[best] * GRID, ends[best] * GRID, tried, peaks[best])
 
 
-def _shapes(points: int) -> Iterator[tuple[int, int]]:
-    """The step and the width, in grid points, of each kind of window that fits."""
+def _families(shapes: NDArray[np.intp]) -> list[_Family]:
+    return [(slice(0, -width, step), slice(width, None, step)) for step, width in shapes.tolist()]
+
+
+@lru_cache(_FEW_POINTS)
+def _all_windows(last_point: int) -> _Family:
+    points = np.arange(last_point + 1, dtype=np.int16)
+    lefts, rights = zip(*_families(_shapes(last_point)), strict=True)
+    return np.concatenate([points[left] for left in lefts]), np.concatenate([points[each] for each in rights])
+
+
+@lru_cache(_FEW_POINTS)
+def _shapes(last_point: int) -> NDArray[np.intp]:
+    """[shapes, 2]: the step and the width, in grid points, of each kind of window that fits."""
+    shapes = []
     step, lengths = 1, _FIRST_LENGTHS
-    while step * lengths[0] <= points:
-        yield from ((step, step * length) for length in lengths if step * length <= points)
+    while step * lengths[0] <= last_point:
+        shapes += [(step, step * length) for length in lengths if step * length <= last_point]
         step, lengths = 2 * step, _LATER_LENGTHS
+    return np.array(shapes)

@@ -9,7 +9,6 @@ Floats = NDArray[np.float64]
 
 _TERMS_AT_A_TIME = 128
 _NEGLIGIBLE = 1e-13  # a term's share of the sum so far, from which the rest is left out
-_log_gamma = np.vectorize(math.lgamma, otypes=[float])  # importing SciPy's takes longer than a detection
 
 
 def log_binomial_tail(green: ArrayLike, trials: ArrayLike, chance: float) -> Floats:
@@ -18,20 +17,20 @@ def log_binomial_tail(green: ArrayLike, trials: ArrayLike, chance: float) -> Flo
     log_tail = np.zeros(greens.shape)
 
     above = greens > counts * chance
-    log_tail[above] = _log_far_tail(greens[above], counts[above], chance)
+    if above.any():
+        log_tail[above] = _log_far_tail(greens[above], counts[above], chance)
 
     # Up to the mean, it is what the far tail of the red outcomes leaves.
     below = ~above & (greens > 0)
-    reds = counts[below] - greens[below] + 1
-    log_tail[below] = np.log1p(-np.exp(_log_far_tail(reds, counts[below], 1 - chance)))
+    if below.any():
+        reds = counts[below] - greens[below] + 1
+        log_tail[below] = np.log1p(-np.exp(_log_far_tail(reds, counts[below], 1 - chance)))
     return log_tail
 
 
 def _log_far_tail(k: Floats, n: Floats, chance: float) -> Floats:
     """ln P(X ≥ k) for k above the mean, where each probability is a falling multiple of the one before."""
-    if not len(k):
-        return k
-    log_ways = _log_gamma(n + 1) - _log_gamma(k + 1) - _log_gamma(n - k + 1)
+    log_ways = np.fromiter(map(_log_ways, n.tolist(), k.tolist()), float)
     log_first = log_ways + k * math.log(chance) + (n - k) * math.log1p(-chance)
 
     odds = chance / (1 - chance)
@@ -41,8 +40,13 @@ def _log_far_tail(k: Floats, n: Floats, chance: float) -> Floats:
     while len(unfinished := np.flatnonzero(term > _NEGLIGIBLE * total)):
         outcome = k[unfinished, None] + steps
         ratios = (n[unfinished, None] - outcome) * odds / (outcome + 1)
-        terms = np.cumprod(ratios, axis=1)  # zero from X = n on
+        terms = ratios.cumprod(axis=1)  # zero from X = n on
         total[unfinished] += term[unfinished] * terms.sum(axis=1)
         term[unfinished] *= terms[:, -1]
         steps += _TERMS_AT_A_TIME
     return log_first + np.log(total)
+
+
+def _log_ways(n: float, k: float) -> float:
+    """ln of n choose k. Importing SciPy's takes longer than a detection."""
+    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
