@@ -69,16 +69,20 @@ def many_keys(config: Path, texts: list[str], repeats: int) -> None:
     print(f"{len(detector.keys)} keys take {seconds['many'] / seconds['one']:.2f} × as long as one")
 
 
-def memory(folder: Path, many: Path) -> None:
+def memory(folder: Path, many: Path, marked: str) -> None:
     file = folder / "long.txt"
-    for language, length in (("English", 2_000_000), ("English", MAX_LENGTH), ("Chinese", MAX_LENGTH)):
-        text = corpus(language)
+    for kind, text, length in (
+        ("English", corpus("English"), 2_000_000),
+        ("English", corpus("English"), MAX_LENGTH),
+        ("Chinese", corpus("Chinese"), MAX_LENGTH),
+        ("marked text", marked, MAX_LENGTH),
+    ):
         file.write_text((text * (1 + length // len(text)))[:length], "utf-8")
         peaks = (
             f"{peak_mib(file):,.0f} MiB with one key, {peak_mib(file, '--config', many):,.0f} with "
             f"{MANY_KEYS}"
         )
-        print(f"{length:,} characters of {language}: {peaks}", flush=True)
+        print(f"{length:,} characters of {kind}: {peaks}", flush=True)
 
 
 def from_ids(detector: Detector, kinds: dict[str, list[list[int]]], repeats: int) -> None:
@@ -211,7 +215,7 @@ def main(
             from_text(detector, kind, (make(bulk + _LOOPED) for _ in range(repeats)), folder / "bulk.jsonl")
         print(f"The command's peak memory is {peak_mib(folder / 'bulk.jsonl'):.0f} MiB")
         many_keys(many, fresh_copies(articles, bulk // 5, rng), repeats)
-        memory(folder, many)
+        memory(folder, many, "\n".join(key.tokenizer.decode_batch(marked(bulk))))
 
         print(f"\n{texts:,} texts of {tokens} tokens from ids")
         from_ids(detector, {"clean": clean, "marked": marked(texts)}, repeats)

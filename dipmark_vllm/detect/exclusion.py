@@ -4,6 +4,7 @@ import hashlib
 import textwrap
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from dipmark_vllm.detect.cleaning import CLEANING
 from dipmark_vllm.detect.repairs import REPAIRS
 from dipmark_vllm.detect.result import Excluded, Range
 from dipmark_vllm.detect.rewriting import Edit, rewrite
-from dipmark_vllm.detect.word_runs import run_hashes, words_of
+from dipmark_vllm.detect.word_runs import run_hashes, word_hashes, word_spans
 from dipmark_vllm.errors import DipmarkError
 
 MAX_EXCLUDED = 1_000_000  # characters
@@ -28,18 +29,19 @@ class Exclusion:
             raise DipmarkError(f"the text to exclude is longer than the limit of {MAX_EXCLUDED:,} characters")
         self.text = rewrite(text, CLEANING)
         readings = {self.text, rewrite(self.text, REPAIRS)}
-        self._runs = np.unique(np.concatenate([run_hashes(words_of(each).hashes, _RUN) for each in readings]))
+        self._runs = np.unique(np.concatenate([run_hashes(word_hashes(each), _RUN) for each in readings]))
         if not len(self._runs):
             raise DipmarkError(f"the text to exclude has fewer than {_RUN} words, so it would match nothing")
         self._sha256 = hashlib.sha256(self.text.encode()).hexdigest()
         self._opening = textwrap.wrap(" ".join(self.text.split())[: 2 * _OPENING], _OPENING)[0]
 
     def spans_in(self, text: str) -> list[Range]:
-        words = words_of(text)
-        runs = run_hashes(words.hashes, _RUN)
+        runs = run_hashes(word_hashes(text), _RUN)
         is_shared = self._runs.take(self._runs.searchsorted(runs), mode="clip") == runs
         shared = merged((first, first + _RUN) for first in np.flatnonzero(is_shared).tolist())
-        return [(int(words.starts[first]), int(words.ends[end - 1])) for first, end in shared]
+        words_needed = shared[-1][1] if shared else 0
+        edges = np.fromiter(chain.from_iterable(word_spans(text)), np.uint32, 2 * words_needed)
+        return [(edges.item(2 * first), edges.item(2 * end - 1)) for first, end in shared]
 
     def described(self, spans: list[Range]) -> Excluded:
         return Excluded(self._sha256, self._opening, spans)

@@ -4,6 +4,8 @@ Nobody knows how strong the mark is, or whether its sentences stand together. So
 averaged over many guesses at both, by how well each guess explains the whole text.
 """
 
+import math
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -34,17 +36,19 @@ _SUPPORT = 0.5  # nor is one with a lower chance by the key alone, whatever its 
 # The share of highlighted tokens that must be expected to be right. Woven sentences are found mostly
 # when their neighbours are lucky, so by the key alone more is asked of them.
 _RIGHT, _RIGHT_IF_WOVEN, _RIGHT_WITH_STYLE = 0.93, 0.99, 0.96
+_CHANCES_AT_A_TIME = 1 << 19  # sentences times guesses
 
 
 def marked_sentences(
     excess: Floats, variances: Floats, tokens: np.ndarray, style: Floats | None
 ) -> np.ndarray:
     """Each argument has one entry a sentence. Style can veto a sentence, and never picks one by itself."""
-    by_key = _log_ratios(excess, variances, tokens)
-    chances, woven = _chances(by_key)
+    z_scores = excess / np.sqrt(np.maximum(variances, 1e-9))
+    worth = variances / max(variances.sum(), 1e-9) * tokens.sum()  # in average tokens
+    chances, woven = _chances(z_scores, worth, np.zeros(len(tokens)))
     if style is None:
         return _surest(chances, tokens, _RIGHT + woven * (_RIGHT_IF_WOVEN - _RIGHT))
-    with_style, _ = _chances(by_key + style[:, None])
+    with_style, _ = _chances(z_scores, worth, style)
     return _surest(with_style * (chances >= _SUPPORT), tokens, _RIGHT_WITH_STYLE)
 
 
@@ -57,24 +61,41 @@ def _surest(chances: Floats, tokens: np.ndarray, right: float) -> np.ndarray:
     return is_shown & (chances >= _LIKELY)
 
 
-def _log_ratios(excess: Floats, variances: Floats, tokens: np.ndarray) -> Floats:
+def _log_ratios(z_scores: Floats, worth: Floats, strengths: Floats) -> Floats:
     """[sentences, strengths]: ln of the likelihood of "marked so strongly" over that of "unmarked"."""
-    z_scores = (excess / np.sqrt(variances.clip(min=1e-9)))[:, None]
-    worth = variances / max(variances.sum(), 1e-9) * tokens.sum()  # in average tokens
-    expected = np.sqrt(worth)[:, None] * _STRENGTHS
+    found, expected = z_scores[:, None], np.sqrt(worth)[:, None] * strengths
     spread = 1 + (_UNEVENNESS * expected) ** 2
-    return (z_scores**2 - (z_scores - expected) ** 2 / spread - np.log(spread)) / 2
+    return (found**2 - (found - expected) ** 2 / spread - np.log(spread)) / 2
 
 
-def _chances(log_ratios: Floats) -> tuple[Floats, float]:
-    """That each sentence is marked, and that marked sentences are woven among others."""
+def _chances(z_scores: Floats, worth: Floats, style: Floats) -> tuple[Floats, float]:
+    """That each sentence is marked, and that marked sentences are woven among others.
+
+    A long text takes a few guesses at a time, which bounds its memory.
+    """
+    guesses = _guesses()
+    at_a_time = max(_CHANCES_AT_A_TIME // max(len(z_scores), 1), 1)
+    chances, woven, log_total = np.zeros(len(z_scores)), 0.0, -np.inf
+    for first in range(0, len(guesses), at_a_time):
+        enter, leave, density, strength, log_prior = guesses[first : first + at_a_time].T
+        log_ratios = _log_ratios(z_scores, worth, strength) + style[:, None]
+        marked = density * np.exp(log_ratios.clip(-SUREST, SUREST))
+        either = marked + (1 - density)
+        in_a_stretch, log_likelihoods = chain(np.log(either), enter, leave)
+
+        log_weights = log_likelihoods + log_prior
+        log_earlier, log_total = log_total, np.logaddexp.reduce(log_weights, initial=log_total)
+        earlier, weights = math.exp(log_earlier - log_total), np.exp(log_weights - log_total)
+        chances = earlier * chances + (in_a_stretch * marked / either) @ weights
+        woven = earlier * woven + weights[density < 1].sum()
+    return chances, woven
+
+
+@cache
+def _guesses() -> Floats:
+    """[guesses, 5]: each layout's three chances with each strength, and ln of the prior of the two."""
     enter, leave, density, prior = np.repeat(_LAYOUTS, len(_STRENGTHS), axis=0).T
-    marked = density * np.exp(np.tile(log_ratios.clip(-SUREST, SUREST), len(_LAYOUTS)))
-    either = marked + (1 - density)
-    in_a_stretch, log_likelihoods = chain(np.log(either), enter, leave)
-    chances = in_a_stretch * marked / either
-    unusualness = np.log(np.tile(_STRENGTHS, len(_LAYOUTS)) / _USUAL_STRENGTH) / _STRENGTH_SPREAD
-    log_weights = log_likelihoods + np.log(prior) - 4 * np.log1p(unusualness**2 / 7)  # Student's t
-    weights = np.exp(log_weights - log_weights.max())
-    weights /= weights.sum()
-    return chances @ weights, weights[density < 1].sum()
+    strength = np.tile(_STRENGTHS, len(_LAYOUTS))
+    unusualness = np.log(strength / _USUAL_STRENGTH) / _STRENGTH_SPREAD
+    log_prior = np.log(prior) - 4 * np.log1p(unusualness**2 / 7)  # Student's t
+    return np.column_stack([enter, leave, density, strength, log_prior])

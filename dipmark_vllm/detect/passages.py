@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,15 +27,22 @@ class _Sentence(NamedTuple):
     z_score: float
 
 
+@dataclass(slots=True)
+class _Run:
+    start: int
+    end: int
+    strongest: _Sentence
+
+
 def passages(scoring: Scoring, scores: Scores, row: int, key_id: str) -> list[Passage]:
     evidence = scores.counted if scores.is_by_count[row] else scores.weighted
     subject = scoring.tokens.subjects[row]
     member_starts = Pool(subject.members).starts
     found = []
     for run in _runs(_sentences(scoring, evidence, row, member_starts)):
-        strongest = max(run, key=lambda sentence: sentence.z_score)
+        strongest = run.strongest
         member, shift = subject.members[strongest.member], member_starts[strongest.member]
-        start, end = _trimmed(member, run[0].start, run[-1].end)
+        start, end = _trimmed(member, run.start, run.end)
         first, last = _trimmed(member, strongest.start, strongest.end)
         passage = Passage(
             shift + start, shift + end, key_id, (shift + first, shift + last), strongest.z_score
@@ -59,25 +66,31 @@ def _sentences(
     is_a_repeat = (lengths >= _LONG_SENTENCE) & (scored < _LEAST_SCORED * lengths)
     shown = np.flatnonzero(marked_sentences(excess, variances, scored, style) & ~is_a_repeat)
 
-    z_scores = (excess / np.sqrt(variances.clip(min=1e-9)))[shown].round(1).tolist()
+    z_scores = (excess / np.sqrt(np.maximum(variances, 1e-9)))[shown].round(1).tolist()
     offsets = tokens.offsets(row, np.column_stack([edges[shown], edges[shown + 1]]).ravel())
     numbers = (tokens.member_starts(row).searchsorted(edges[shown], "right") - 1).tolist()
     for number, start, end, z_score in zip(numbers, offsets[::2], offsets[1::2], z_scores, strict=True):
         member, shift = tokens.subjects[row].members[number], member_starts[number]
+        start, end = start - shift, end - shift
         # Excluded text became a blank line, so it can only lie at the end of a sentence.
-        next_gap = bisect_left(member.gaps, (start - shift,))
-        limit = member.gaps[next_gap][0] if next_gap < len(member.gaps) else len(member)
-        yield _Sentence(number, start - shift, min(end - shift, limit), z_score)
+        next_gap = bisect_left(member.gaps, (start,))
+        limit = member.gaps[next_gap][0] if next_gap < len(member.gaps) else len(member.content)
+        yield _Sentence(number, start, min(end, limit), z_score)
 
 
-def _runs(sentences: Iterable[_Sentence]) -> list[list[_Sentence]]:
-    runs: list[list[_Sentence]] = []
+def _runs(sentences: Iterable[_Sentence]) -> Iterator[_Run]:
+    run = None
     for sentence in sentences:
-        if runs and (runs[-1][-1].member, runs[-1][-1].end) == (sentence.member, sentence.start):
-            runs[-1].append(sentence)
+        if run and (run.strongest.member, run.end) == (sentence.member, sentence.start):
+            run.end = sentence.end
+            if sentence.z_score > run.strongest.z_score:
+                run.strongest = sentence
         else:
-            runs.append([sentence])
-    return runs
+            if run:
+                yield run
+            run = _Run(sentence.start, sentence.end, sentence)
+    if run:
+        yield run
 
 
 def _trimmed(member: Document, start: int, end: int) -> Range:

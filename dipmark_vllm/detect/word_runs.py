@@ -6,8 +6,7 @@ Case, punctuation, numbers and spacing are ignored, so a match survives lost Mar
 import re
 import zlib
 from array import array
-from itertools import accumulate, islice
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,24 +15,35 @@ Hashes = NDArray[np.uint64]
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese, where each character counts as a word
 _LETTER = rf"[^\W\d_{_UNSPACED}]"
-_WORD = re.compile(rf"({_LETTER}+|[{_UNSPACED}])")
-_CHUNK = re.compile(rf".{{1,65536}}{_LETTER}*", re.DOTALL)  # it ends with a whole word
+_WORD = re.compile(rf"{_LETTER}+|[{_UNSPACED}]")
+_PIECE = re.compile(rf".{{1,65536}}{_LETTER}*", re.DOTALL)  # it ends with a whole word
+_MOST_KEPT = 1 << 16
+_LONGEST_KEPT = 32  # characters
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Words(NamedTuple):
-    hashes: NDArray[np.uint32]
-    starts: NDArray[np.uint32]
-    ends: NDArray[np.uint32]
+class _Known(dict[str, bytes]):
+    """The hashes of the words in what stands between two spaces. Short ones are kept, as they recur."""
+
+    def __missing__(self, chunk: str) -> bytes:
+        hashes = array("I", [zlib.crc32(word.casefold().encode()) for word in _WORD.findall(chunk)]).tobytes()
+        if len(self) >= _MOST_KEPT:
+            self.clear()
+        if len(chunk) <= _LONGEST_KEPT:
+            self[chunk] = hashes
+        return hashes
 
 
-def words_of(text: str) -> Words:
-    hashes, edges = array("I"), array("I")
-    for chunk in _CHUNK.finditer(text):
-        gaps_and_words = _WORD.split(chunk[0])
-        hashes.extend(map(zlib.crc32, map(str.encode, map(str.casefold, gaps_and_words[1::2]))))
-        edges.extend(islice(accumulate(map(len, gaps_and_words[:-1]), initial=chunk.start()), 1, None))
-    return Words(np.frombuffer(hashes, np.uint32), *np.frombuffer(edges, np.uint32).reshape(-1, 2).T)
+_known = _Known()
+
+
+def word_hashes(text: str) -> NDArray[np.uint32]:
+    by_piece = (b"".join(map(_known.__getitem__, piece[0].split())) for piece in _PIECE.finditer(text))
+    return np.frombuffer(b"".join(by_piece), np.uint32)
+
+
+def word_spans(text: str) -> Iterator[tuple[int, int]]:
+    return map(re.Match.span, _WORD.finditer(text))
 
 
 def run_hashes(words: NDArray[np.uint32], length: int) -> Hashes:

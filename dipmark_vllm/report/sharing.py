@@ -6,13 +6,12 @@ A text's prints are hashes of its own wording. They tell nothing new to whoever 
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from operator import length_hint
-from typing import NamedTuple
 
 import numpy as np
 
 from dipmark_vllm.detect.result import Detection
 from dipmark_vllm.detect.texts import Pool, content_of
-from dipmark_vllm.detect.word_runs import run_hashes, words_of
+from dipmark_vllm.detect.word_runs import run_hashes, word_hashes
 from dipmark_vllm.reading.record import Record
 
 Checked = tuple[Record, Detection]
@@ -48,34 +47,27 @@ def _suspect_wording(record: Record, result: Detection) -> Iterator[np.ndarray]:
 
 
 def _words(content: object) -> np.ndarray:
-    return words_of(content).hashes if isinstance(content, str) else np.array(content, np.uint32)
-
-
-class _Holders(NamedTuple):
-    files: int
-    latest: str
+    return word_hashes(content) if isinstance(content, str) else np.array(content, np.uint32)
 
 
 class SharedPassages:
     """How many files hold each print. When it is full, it forgets those that it has not met for longest."""
 
     def __init__(self) -> None:
-        self._holders: OrderedDict[int, _Holders] = OrderedDict()
+        self._holders: OrderedDict[int, tuple[int, str]] = OrderedDict()  # how many files, and the latest
 
     def add(self, file: str, prints: Iterable[int]) -> None:
         """A file's texts come one after another, and count once."""
         for each in prints:
             files, latest = self._holders.pop(each, (0, None))
-            self._holders[each] = _Holders(files + (latest != file), file)
+            self._holders[each] = files + (latest != file), file
         while len(self._holders) > _PRINTS_KEPT:
             self._holders.popitem(last=False)
 
     def others(self, prints: Iterable[int]) -> int | None:
         """How many other files hold the most widespread passage of a text that was added, if any do."""
-        return (
-            max((self._holders[each].files - 1 for each in prints if each in self._holders), default=0)
-            or None
-        )
+        files, _ = max(filter(None, map(self._holders.get, prints)), default=(1, ""))
+        return files - 1 or None
 
 
 def with_sharing(checked: Iterable[Checked]) -> Iterator[Checked]:

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.texts import marked_ids, word_tokens
 from benchmarks.trials import passage_trials
-from dipmark_vllm.detect import Detector, Document, Exclusion, Pool, evidence, windows
+from dipmark_vllm.detect import Detector, Document, Exclusion, Pool, evidence, locating, sentences, windows
 from dipmark_vllm.detect.locating import marked_sentences
 from tests.samples import HUMAN, MARKED, PARTS, simulated
 
@@ -145,3 +145,24 @@ def test_the_search_has_one_valid_p_value(detector, monkeypatch):
         evidence, "best_windows", lambda *given: windows.best_windows(*given)._replace(tried=ones)
     )
     assert alarm_rate() > 0.1  # the control, which does not pay for its windows
+
+
+def test_a_long_text_is_located_in_stretches_and_by_few_guesses_without_a_trace(monkeypatch):
+    rng = np.random.default_rng(0)
+    z_scores = rng.normal(size=700) + np.repeat(rng.choice([0, 0.5, 2], 35), 20)
+    given = z_scores, rng.uniform(0, 30, 700), rng.normal(size=700)
+    monkeypatch.setattr(sentences, "_STRETCH", 700)
+    whole = locating._chances(*given)
+    monkeypatch.setattr(sentences, "_STRETCH", 16)
+    monkeypatch.setattr(locating, "_CHANCES_AT_A_TIME", 5 * 700)
+    for found, expected in zip(locating._chances(*given), whole, strict=True):
+        assert found == pytest.approx(expected, rel=1e-9)
+
+
+def test_the_windows_of_a_short_text_are_those_of_a_batch():
+    sums = np.random.default_rng(0).normal(size=(20, 90)).cumsum(axis=1)
+    variances, lengths = np.tile(np.arange(90.0), (20, 1)), np.arange(200, 360, 8)
+    together = np.transpose(windows.best_windows(sums, variances, lengths))
+    for row, expected in enumerate(together):
+        alone = windows.best_windows(sums[[row]], variances[[row]], lengths[[row]])
+        assert np.ravel(alone).tolist() == expected.tolist()
