@@ -18,7 +18,8 @@ pytest.importorskip("fastokens")
 GPT2 = "openai-community/gpt2"
 RULE = r"(?i:'s|'ll)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+\n*|\s*[\r\n]+|\s+(?!\S)|\s+"
 SCRAPS = [
-RULE = r"(?i:'s)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+\n*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    *"aZ 09'.,\n\r\t\x00\x04\x1c\x85\xa0²½٣१Ⅷſİßé\u0301\u200d\u2028\u3000\ufffd“’…中あกि😀",
+    *"\U000e0041\U00020000",
     *("  ", "'S", "'ll", " the", "<|im_end|>", "<|endoftext|>", "<mask>", "\U0010ffff", "\U0001e4d0"),
 ]
 
