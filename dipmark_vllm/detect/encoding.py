@@ -72,8 +72,10 @@ class Encoder:
     def _disputed(self, fast: Any, texts: Sequence[str]) -> list[int]:
         """The texts with a character that the two treat differently, as versions of Unicode may."""
         numbers = [number for number, text in enumerate(texts) if not text.isascii()]
+        if not numbers:
+            return []
         codes = np.frombuffer("".join(texts[number] for number in numbers).encode("utf-32-le"), "<u4")
-        places = np.flatnonzero(codes > 0x7F)
+        (places,) = (codes > 0x7F).nonzero()
         codes = codes[places]
         if untried := list(set(codes[self._states(codes) == _UNTRIED].tolist())):
             agreements = self._agreements(fast, [_in_contexts(chr(code)) for code in untried])

@@ -71,7 +71,7 @@ def count_evidence(watermark: Watermark, texts: Sequence[NDArray[np.integer]]) -
 
 def _long_texts_by_length(counts: NDArray[np.intp]) -> Iterator[NDArray[np.intp]]:
     """The rows to search, in groups whose lengths differ by less than a factor of two."""
-    rows = np.flatnonzero(counts >= LONG_TEXT)
+    (rows,) = (counts >= LONG_TEXT).nonzero()
     octaves = np.log2(counts[rows] / LONG_TEXT).astype(int)
     for octave in set(octaves.tolist()):
         yield rows[octaves == octave]

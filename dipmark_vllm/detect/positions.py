@@ -51,7 +51,7 @@ class Positions:
         colliding = [np.empty(0, np.uint64)]
         for first in range(0, len(tagged), _CHUNK):
             chunk = tagged[first : first + _CHUNK + 1]
-            pairs = np.flatnonzero(chunk[1:] ^ chunk[:-1] <= low_bits)
+            (pairs,) = (chunk[1:] ^ chunk[:-1] <= low_bits).nonzero()
             if not len(pairs):
                 continue
             earlier = (chunk[pairs] & low_bits).astype(np.intp)
@@ -96,7 +96,7 @@ def _true_places(mask: NDArray[np.bool_]) -> NDArray[np.int32]:
     places = np.empty(np.count_nonzero(mask), np.int32)
     filled = 0
     for first in range(0, len(mask), _CHUNK):
-        found = np.flatnonzero(mask[first : first + _CHUNK]) + first
+        found = mask[first : first + _CHUNK].nonzero()[0] + first
         places[filled : filled + len(found)] = found
         filled += len(found)
     return places

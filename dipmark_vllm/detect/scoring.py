@@ -61,6 +61,6 @@ class Scoring:
         tried.append((weighted, share_left))
 
         log_ps = [evidence.log_p - math.log(share) for evidence, share in tried]
-        best = np.argmin(log_ps, axis=0)
+        best = np.array(log_ps).argmin(axis=0)
         z_scores = best.choose([evidence.z_scores for evidence, _ in tried])
         return Scores(count, weighted, best.choose(log_ps), z_scores, best == 0)

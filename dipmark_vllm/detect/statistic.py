@@ -124,7 +124,7 @@ class Weighted(Statistic):
         level_numbers = self._weights - lowest
         spans = zip(*(self.candidates.first_of(edges).tolist() for edges in (starts, ends)), strict=True)
         counts = [np.bincount(level_numbers[start:end], minlength=len(levels)) for start, end in spans]
-        bits = np.reshape(counts, (-1, len(levels))) * watermark.trials_per_token
+        bits = np.array(counts).reshape(-1, len(levels)) * watermark.trials_per_token
         return log_weighted_tails(levels, bits, watermark.green_chance, totals)
 
     @cached_property

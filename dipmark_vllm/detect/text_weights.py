@@ -24,6 +24,7 @@ FACTORS_FILE = Path(__file__).with_name("text_weights.json")
 _REACH = 512  # tokens within which a repeat counts
 _CHUNK_BITS = 16  # a place in a chunk and a hash share 32 bits, which sort fast
 _ODD = np.uint32(0x9E3779B1)
+_BACKS = np.arange(LONGEST_REPEAT, dtype=np.int32)[:, None]
 _FACTORS = {name: np.array(row, np.float32) for name, row in json.loads(FACTORS_FILE.read_bytes()).items()}
 
 
@@ -69,23 +70,29 @@ def _repeated_lengths(ids: Ids, part_starts: Places) -> Classes:
         places = np.arange(len(chunk), dtype=np.int32)
         tokens_before = places - edges[:-1].astype(np.int32).repeat(edges[1:] - edges[:-1])
 
-        found = np.zeros(len(chunk), np.uint8)
-        hashes = np.zeros(len(chunk), np.uint32)
-        for back in range(min(LONGEST_REPEAT, len(chunk))):
-            hashes[back:] ^= chunk[: len(chunk) - back]
-            hashes *= _ODD
-            found += _distances(hashes) <= np.minimum(tokens_before - back, _REACH)
+        hashes = np.empty(
+            (LONGEST_REPEAT, len(chunk)), np.uint32
+        )  # of the last token, the last two, and so on
+        hashes[0] = chunk * _ODD
+        for back in range(1, LONGEST_REPEAT):
+            hashes[back] = hashes[back - 1]
+            hashes[back, back:] ^= chunk[:-back]
+            hashes[back] *= _ODD
+        reaches = np.minimum(tokens_before - _BACKS, _REACH)
+        found = (_distances(hashes) <= reaches).sum(axis=0, dtype=np.uint8)
         lengths[first : start + len(chunk)] = found[first - start :]
     return lengths
 
 
-def _distances(hashes: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """How far back the high bits of each hash last occurred. It is beyond reach where they did not."""
-    low_bits = np.uint32((1 << _CHUNK_BITS) - 1)
-    tagged = hashes & ~low_bits | np.arange(len(hashes), dtype=np.uint32)
+def _distances(hashes: NDArray[np.uint32]) -> NDArray[np.int32]:
+    """How far back in its row the high bits of each hash last occurred, or else a distance beyond reach."""
+    low_bits, length = np.uint32((1 << _CHUNK_BITS) - 1), hashes.shape[1]
+    tagged = hashes & ~low_bits | np.arange(length, dtype=np.uint32)
     tagged.sort()
-    earlier, later = tagged[:-1], tagged[1:]
-    distances = np.full(len(hashes), low_bits, np.uint32)
-    pairs = np.flatnonzero(earlier ^ later <= low_bits)
-    distances[later[pairs] & low_bits] = later[pairs] - earlier[pairs]
-    return distances
+    earlier, later = tagged.ravel()[:-1], tagged.ravel()[1:]
+    is_pair = earlier ^ later <= low_bits
+    is_pair[length - 1 :: length] = False  # the end of one row, and the start of the next
+    (pairs,) = is_pair.nonzero()
+    distances = np.full(hashes.size, low_bits, np.int32)
+    distances[pairs // length * length + (later[pairs] & low_bits)] = later[pairs] - earlier[pairs]
+    return distances.reshape(hashes.shape)

@@ -55,7 +55,9 @@ def kinds_of(tokenizer: Tokenizer, ids: Ids) -> Kinds:
     is_new = kinds == _UNKNOWN
     if not is_new.any():
         return kinds
-    new = np.flatnonzero(np.bincount(ids[is_new]))
+    is_wanted = np.zeros(len(known.kinds), bool)
+    is_wanted[ids[is_new]] = True
+    (new,) = is_wanted.nonzero()
     # Some tokenizers drop the space before a first token, so another one goes first.
     first = tokenizer.encode("a", add_special_tokens=False).ids
     before = len(tokenizer.decode(first))

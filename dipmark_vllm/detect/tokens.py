@@ -33,7 +33,7 @@ class Tokens:
         self.reading = reading
         self._parts = [part for subject in subjects for part in subject.readings[reading]]
         self.ids, self._piece_starts, self._first_pieces = _encode(tokenizer, self._parts)
-        self._first_parts = np.cumsum([0, *(len(subject.members) for subject in subjects)])
+        self._first_parts = [0, *accumulate(len(subject.members) for subject in subjects)]
         # Both have one more entry, for the end.
         self.part_starts = self._piece_starts[self._first_pieces]
         self.subject_starts = self.part_starts[self._first_parts]
@@ -54,7 +54,7 @@ class Tokens:
     def offsets(self, row: int, places: NDArray[np.integer]) -> list[int]:
         """Where the tokens at ascending `places` of `ids` start, in subject `row` as it was given."""
         members = self.subjects[row].members
-        first_part = int(self._first_parts[row])
+        first_part = self._first_parts[row]
         later_starts = self.part_starts[first_part + 1 : first_part + len(members)]
         cuts = [0, *places.searchsorted(later_starts).tolist(), len(places)]
         by_member = (places[start:end] for start, end in pairwise(cuts))
@@ -109,7 +109,7 @@ def _encode(tokenizer: Tokenizer, parts: list[str | Ids]) -> tuple[Ids, NDArray[
             piece_starts.append(len(ids))
             part_of_piece.append(number)
             ids.frombytes((next(encodings) if isinstance(piece, str) else piece).tobytes())
-    first_pieces = np.searchsorted(part_of_piece, np.arange(len(parts) + 1))
+    first_pieces = np.array(part_of_piece).searchsorted(np.arange(len(parts) + 1))
     return np.frombuffer(ids, np.uint32), np.array([*piece_starts, len(ids)]), first_pieces
 
 

@@ -58,7 +58,7 @@ class Verdicts:
         is_best = log_p < self._lowest_log_p[numbers]  # a tie goes to the first
         self._lowest_log_p[numbers[is_best]] = log_p[is_best]
         passes = np.exp(log_p) <= self._threshold
-        for row in np.flatnonzero(is_best | passes).tolist():
+        for row in (is_best | passes).nonzero()[0].tolist():
             number = numbers.item(row)
             finding = _Finding(min(log_p.item(row), 0.0), comparison, scores, row)
             if is_best[row]:

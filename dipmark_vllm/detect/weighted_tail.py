@@ -7,6 +7,7 @@ it counts for more, so the result can only be too high. The circle is so wide th
 """
 
 import math
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,12 +20,13 @@ _NEWTON_STEPS = 30
 _STEEPEST = 12.0  # θ, where the total is the highest possible one
 _NEGLIGIBLE_LOG = -30.0  # a frequency this faint is not computed, and its bound is added to the result
 _POINTS_AT_A_TIME = 1 << 19  # on the circles of the sums that are computed together
+_LARGEST_TABLE = 1 << 16  # points times weights, up to which a table is quicker than a transform
 
 
 def log_weighted_tails(weights: Integers, bits: Integers, chance: float, totals: Integers) -> Floats:
     """ln P(S ≥ total) for many sums. Sum s has `bits[s, i]` bits of `weights[i]`, each 1 with `chance`."""
     log_tails = np.zeros(len(totals))
-    rows = np.flatnonzero(totals > bits @ np.minimum(weights, 0))  # above the lowest possible sum
+    (rows,) = (totals > bits @ np.minimum(weights, 0)).nonzero()  # above the lowest possible sum
     counts, totals = bits[rows].compress(weights != 0, axis=1).astype(float), totals[rows]
     weights = weights[weights != 0]
     heaviest = (np.abs(weights) * (counts > 0)).max(axis=1, initial=1)
@@ -39,7 +41,7 @@ def log_weighted_tails(weights: Integers, bits: Integers, chance: float, totals:
     sizes = 2 ** np.ceil(np.log2(_CIRCLE_DEVIATIONS * (deviations + heaviest + 1 / theta))).astype(int)
     folded = np.empty(len(rows))
     for size in set(sizes.tolist()):
-        alike = np.flatnonzero(sizes == size)
+        (alike,) = (sizes == size).nonzero()
         at_a_time = max(_POINTS_AT_A_TIME // size, 1)
         for first in range(0, len(alike), at_a_time):
             some = alike[first : first + at_a_time]
@@ -74,9 +76,8 @@ def _folded_sums(
     # |φ(ω)| ≤ exp(−Σ spread·(1 − cos(weight·ω))) for the characteristic function φ of Q.
     spreads = bits * tilted * (1 - tilted)
     least = spreads.min(axis=0)  # what is faint even with these is faint in every sum
-    is_heard = np.fft.rfft(np.bincount(weights % size, least, size)).real > least.sum() + _NEGLIGIBLE_LOG
-    heard = np.flatnonzero(is_heard)
-    turns = np.outer(2 * np.pi / size * heard, weights)
+    heard = _heard_frequencies(weights, least, size)
+    turns = 2 * np.pi / size * heard[:, None] * weights
     drops, sines = 1 - np.cos(turns), np.sin(turns)
     rows, columns = np.nonzero(np.einsum("sw,fw->sf", spreads, drops) < -_NEGLIGIBLE_LOG)
 
@@ -94,6 +95,20 @@ def _folded_sums(
     sums = np.bincount(rows, mirrors * (phi / decay).real, len(bits)) * -np.expm1(-theta * size) / size
     left_out = math.exp(_NEGLIGIBLE_LOG) / -np.expm1(-theta)
     return np.minimum(np.maximum(sums, 0) + left_out, 1)
+
+
+def _heard_frequencies(weights: Integers, spreads: Floats, size: int) -> Integers:
+    """Those on a circle of `size` at which |φ| may be more than negligible."""
+    if size * len(weights) <= _LARGEST_TABLE:
+        cosine_sums = np.einsum("w,wf->f", spreads, _cosines(tuple(weights.tolist()), size))
+    else:
+        cosine_sums = np.fft.rfft(np.bincount(weights % size, spreads, size)).real
+    return (cosine_sums > spreads.sum() + _NEGLIGIBLE_LOG).nonzero()[0]
+
+
+@lru_cache(16)
+def _cosines(weights: tuple[int, ...], size: int) -> Floats:
+    return np.cos(np.outer(weights, 2 * np.pi / size * np.arange(size // 2 + 1)))
 
 
 def _sigmoid(x: Floats) -> Floats:

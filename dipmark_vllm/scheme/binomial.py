@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 
-_TERMS_AT_A_TIME = 128
+_TERMS_AT_A_TIME = 400  # enough for a text of some 300 tokens in one go
 _NEGLIGIBLE = 1e-13  # a term's share of the sum so far, from which the rest is left out
 
 
@@ -37,7 +37,7 @@ def _log_far_tail(k: Floats, n: Floats, chance: float) -> Floats:
     total = np.ones(len(k))  # in multiples of P(X = k)
     term = np.ones(len(k))
     steps = np.arange(_TERMS_AT_A_TIME, dtype=float)
-    while len(unfinished := np.flatnonzero(term > _NEGLIGIBLE * total)):
+    while len(unfinished := (term > _NEGLIGIBLE * total).nonzero()[0]):
         outcome = k[unfinished, None] + steps
         ratios = (n[unfinished, None] - outcome) * odds / (outcome + 1)
         terms = ratios.cumprod(axis=1)  # zero from X = n on
