@@ -205,20 +205,20 @@ def main(
             return marked_ids(key.watermark, vocabulary, (count, tokens), seed=rng.randrange(2**32)).tolist()
 
         kinds = {
-            "Marked text": lambda count: key.tokenizer.decode_batch(marked(count)),
-            "Curly quotes in every text": partial(fresh_copies, [*map(with_curly_quotes, articles)], rng=rng),
-            "Hard-wrapped": partial(fresh_copies, [*map(hard_wrapped, articles)], rng=rng),
             "Prose as it is": partial(fresh_copies, articles, rng=rng),
+            "Hard-wrapped": partial(fresh_copies, [*map(hard_wrapped, articles)], rng=rng),
+            "Curly quotes in every text": partial(fresh_copies, [*map(with_curly_quotes, articles)], rng=rng),
+            "Marked text": lambda count: key.tokenizer.decode_batch(marked(count)),
         }
         print(f"\n{bulk:,} texts: speed over encode_batch_fast, or a loop over encode. Start-up counts.")
         for kind, make in kinds.items():
             from_text(detector, kind, (make(bulk + _LOOPED) for _ in range(repeats)), folder / "bulk.jsonl")
-        print(f"The command's peak memory is {peak_mib(folder / 'bulk.jsonl'):.0f} MiB")
+            print(f"  the command's peak memory: {peak_mib(folder / 'bulk.jsonl'):.0f} MiB")
         many_keys(many, fresh_copies(articles, bulk // 5, rng), repeats)
-        memory(folder, many, "\n".join(key.tokenizer.decode_batch(marked(bulk))))
 
         print(f"\n{texts:,} texts of {tokens} tokens from ids")
         from_ids(detector, {"clean": clean, "marked": marked(texts)}, repeats)
+        memory(folder, many, "\n".join(key.tokenizer.decode_batch(marked(MAX_LENGTH // 1000))))
 
 
 if __name__ == "__main__":

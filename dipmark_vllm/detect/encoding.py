@@ -5,7 +5,6 @@ character before the first text that has it, and on excerpts of the texts themse
 """
 
 import json
-import os
 import random
 import threading
 from collections.abc import Sequence
@@ -32,8 +31,6 @@ _SCRAPS = [*"aB1.'/_ \t\r\n", "  ", "\n\n", "'s", "'LL", " the", "2027", "é", "
 class Encoder:
     """It is safe to share between threads."""
 
-    is_forked = False  # a forked child has lost the threads that `fastokens` would wait for
-
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.fast: Any = None
         self._tokenizer = tokenizer
@@ -43,7 +40,7 @@ class Encoder:
         self._characters = np.append(np.full(_CHARACTERS, _UNTRIED, np.uint8), np.uint8(_DISPUTED))
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
-        fast = None if self.is_forked else self._checked_on(texts)
+        fast = self._checked_on(texts)
         if fast is None:
             return self._plainly(texts)
         ids = self._quickly(fast, texts)
@@ -116,11 +113,9 @@ def _load(tokenizer: Tokenizer) -> Any:
         import fastokens
 
         # Its other constructors take a hub name. This one has all that it needs, and fetches nothing.
-        fast = fastokens.Tokenizer.from_json_str(_with_digits_as_added_tokens(tokenizer))
+        return fastokens.Tokenizer.from_json_str(_with_digits_as_added_tokens(tokenizer))
     except (ImportError, ValueError):
         return None
-    os.register_at_fork(after_in_child=lambda: setattr(Encoder, "is_forked", True))
-    return fast
 
 
 def _with_digits_as_added_tokens(tokenizer: Tokenizer) -> str:
