@@ -41,8 +41,9 @@ groups:
 
       - alert: DipmarkManyUnmarked
         expr: |
-          sum by (job, outcome) (increase(dipmark_requests_total{outcome=~"opted_out|unmarkable|below_floor"}[1h]))
-          / on (job) group_left () (sum by (job) (increase(dipmark_requests_total{outcome!="scoring"}[1h])) > 100)
+          sum by (job, outcome) (increase(dipmark_requests_total{outcome=~"opted_out|unmarkable|below_floor", traffic!="probe"}[1h]))
+          / on (job) group_left ()
+          (sum by (job) (increase(dipmark_requests_total{outcome!="scoring", traffic!="probe"}[1h])) > 100)
           > 0.1
         for: 30m
         labels: {severity: warning}

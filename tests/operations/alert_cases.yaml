@@ -50,6 +50,7 @@ tests:
       - {series: 'dipmark_requests_total{job="j",outcome="scoring"}', values: 0+900x120}
       - {series: 'dipmark_requests_total{job="j",outcome="opted_out"}', values: 0+5x120}
       - {series: 'dipmark_requests_total{job="j",outcome="unmarkable"}', values: 0+25x120}
+      - {series: 'dipmark_requests_total{job="j",outcome="opted_out",traffic="probe"}', values: 0+50x120}
     alert_rule_test:
       - alertname: DipmarkWeakEvidence
         eval_time: 90m
