@@ -148,6 +148,7 @@ class Tenant(_Table):
     floor: TenantFloor = Field(default_factory=lambda: TenantFloor())
     api_key_sha256: list[Digest] = []  # without any, it is served only through the gateway
     probe_sha256: list[Digest] = []  # those of `api_key_sha256` whose requests are counted apart
+    shared_key: bool = False  # it has keys of its own, and marks with everyone's until one is activated
 
 
 class Analyst(_Table):

@@ -113,6 +113,9 @@ def add_keys_to(
         replaced[_add_key(draft, key, tokenizer_fields, follows, tenant)] = active.get(seat)
     if activate:
         draft.activate(replaced)
+    elif key.tenant in config.tenants.keys() - {each.tenant for each in config.keys.values()}:
+        # Without this, it would look like a tenant whose key was taken away.
+        draft.table("tenants", str(key.tenant))["shared_key"] = True
     return list(replaced)
 
 

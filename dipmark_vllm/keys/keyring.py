@@ -15,6 +15,7 @@ class Keyring:
     config: KeyConfig
     keys: dict[str, Key]  # made for this model, and not retired
     active: dict[str | None, str]  # a key id for each tenant that has one, and under None for everyone else
+    sharing: frozenset[str] = frozenset()  # the tenants that marked with everyone's key when it was selected
 
     @classmethod
     def select(cls, config: KeyConfig, fits: Callable[[Key], bool] = lambda key: True) -> Self:
@@ -27,7 +28,7 @@ class Keyring:
                 raise ConfigError(
                     f"Several keys are active that could mark this model: {rival} and {key_id}."
                 )
-        return cls(config, keys, active)
+        return cls(config, keys, active, _sharing_tenants(config))
 
     def require_active(self, tokenizer: str) -> None:
         if self.active:
@@ -53,7 +54,7 @@ class Keyring:
                 raise ConfigError(f"No key{whose} is active for this model.")
             return self.active[owner]
         # One message for every cause, so that it tells nobody which ids another tenant has.
-        if not (isinstance(named, str) and named in self.keys and self.keys[named].tenant == owner):
+        if not (isinstance(named, str) and named in self.keys and self.keys[named].tenant in (owner, tenant)):
             raise ConfigError(
                 f"{reprlib.repr(named)} is not the id of a key that can mark this text: it is unknown, "
                 "retired, another tenant's, or made for another tokenizer."
@@ -72,7 +73,8 @@ class Keyring:
                 if key_id in keys and keys[key_id].tenant == owner:
                     active[owner] = key_id
                     break
-        return replace(self, keys=keys, active=active)
+        still_sharing = before.sharing & (self.active.keys() - active.keys())
+        return replace(self, keys=keys, active=active, sharing=self.sharing.union(still_sharing))
 
     def under(self, config: KeyConfig) -> Self:
         """These keys, less those that a newer `config` has retired or changed. It gains none."""
@@ -83,12 +85,23 @@ class Keyring:
         return replace(self, config=config, keys=keys, active=active)
 
     def _owner_for(self, tenant: str | None) -> str | None:
-        """A tenant that was never given a key of its own shares everyone's."""
-        return tenant if tenant in self._owners else None
+        """A tenant shares everyone's key until it has had an active one of its own."""
+        return tenant if tenant in self._owners and tenant not in self.sharing else None
 
     @cached_property
     def _owners(self) -> set[str | None]:
         return {key.tenant for key in self.config.keys.values()}
+
+
+def _sharing_tenants(config: KeyConfig) -> frozenset[str]:
+    active = set(config.active)
+    owners = {key.tenant for key in config.keys.values()}
+    once_active = {key.tenant for key_id, key in config.keys.items() if key.activated_at or key_id in active}
+    return frozenset(
+        name
+        for name, tenant in config.tenants.items()
+        if name not in (once_active if tenant.shared_key else owners)
+    )
 
 
 def _marks_alike(key: Key, newer: Key | None) -> bool:

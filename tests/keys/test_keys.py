@@ -14,6 +14,7 @@ from dipmark_vllm import Detector
 from dipmark_vllm.errors import ConfigError, TokenizerError
 from dipmark_vllm.keys.config import KeyConfig
 from dipmark_vllm.keys.edits import NewKey, activate_key, add_keys, create_config, retire_key
+from dipmark_vllm.keys.holders import add_tenant
 from dipmark_vllm.keys.keyring import Keyring
 from dipmark_vllm.keys.tokenizers.fingerprint import fingerprint
 from dipmark_vllm.keys.tokenizers.loading import key_tokenizers, load_tokenizer
@@ -295,6 +296,43 @@ def test_a_tenant_has_its_own_key_through_rotations_and_only_a_digest_is_stored(
     for named, tenant in ((after.active[None], "acme"), (after.active["acme"], None)):
         with pytest.raises(ConfigError, match="not the id of a key"):
             after.choose(named, tenant)
+
+
+class TestATenantThatLeavesTheSharedKey:
+    @pytest.fixture
+    def sharing(self, path):
+        add_tenant(path, "acme", None, own_key=False)
+        return Keyring.select(KeyConfig.load(path))
+
+    def test_keeps_it_until_its_own_is_active(self, path, sharing):
+        def choices(before):
+            """Just after the config is read, and once its keys are fitted."""
+            config = KeyConfig.load(path)
+            return [
+                keyring.choose(tenant="acme") for keyring in (before.under(config), Keyring.select(config))
+            ]
+
+        add_keys(path, key=NewKey("own", tenant="acme"), activate=False)
+        assert choices(sharing) == ["first", "first"]
+        waiting = Keyring.select(KeyConfig.load(path))
+        assert [waiting.choose(named, "acme") for named in ("first", "own")] == ["first", "own"]
+        activate_key(path, "own")
+        assert choices(waiting) == ["first", "own"]
+
+    def test_keeps_it_until_every_engine_holds_its_own(self, path, sharing):
+        rotate(path, key_id="own", tenant="acme")
+        wanted = Keyring.select(KeyConfig.load(path))
+        held = [key.draw_fingerprint for key in wanted.keys.values()]
+        assert wanted.limited_to(held[:1], sharing).choose(tenant="acme") == "first"
+        assert wanted.limited_to(held, sharing).choose(tenant="acme") == "own"
+
+    def test_never_goes_back_to_it(self, path, sharing):
+        add_keys(path, key=NewKey("own", tenant="acme"), activate=False)
+        activate_key(path, "own")
+        retire_key(path, "own", force=True)
+        add_keys(path, key=NewKey("next", tenant="acme"), activate=False)
+        with pytest.raises(ConfigError, match="No key of tenant acme is active"):
+            Keyring.select(KeyConfig.load(path)).choose(tenant="acme")
 
 
 def test_a_new_key_waits_for_every_engine_and_a_retired_one_does_not(path):
