@@ -2,6 +2,9 @@
 
 Servers with the plugin and without it stream replayed outputs, and callgrind counts the instructions of all
 their threads. That takes some minutes and needs valgrind. With --timed, CPU time is compared instead.
+
+The plugin reads its config every second, and scores replies four times a second. Callgrind slows a server
+about 70 times, so that work would count 70 times a token. `--stretch` lengthens those two periods.
 """
 
 import asyncio
@@ -58,7 +61,9 @@ def callgrind(folder: Path) -> list[str]:
 
 
 @contextmanager
-def replaying(folder: Path, prefix: Sequence[str] = ()) -> Iterator[Callable[[str], Server]]:
+def replaying(
+    folder: Path, prefix: Sequence[str] = (), stretch: float = 1
+) -> Iterator[Callable[[str], Server]]:
     """A function that starts an arm's server."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("DIPMARK")}
     parent = subprocess.Popen(
@@ -79,7 +84,7 @@ def replaying(folder: Path, prefix: Sequence[str] = ()) -> Iterator[Callable[[st
             environment[AUDIT_LOG_VARIABLE] = str(audit_log)
         if arm == FINGERPRINTING:
             environment[AUDIT_SECRET_VARIABLE] = str(folder / "secret")
-        print(json.dumps([environment, [f"--port={port}"], str(log)]), file=parent.stdin, flush=True)
+        print(json.dumps([environment, [f"--port={port}"], str(log), stretch]), file=parent.stdin, flush=True)
         while not (log.exists() and log.stat().st_size):
             assert parent.poll() is None, "vLLM could not be imported."
             time.sleep(0.2)
@@ -132,11 +137,11 @@ def instructions(server: Server, folder: Path, streams: int, tokens: int) -> lis
     return [count / (streams * tokens) for count in counts]
 
 
-def compare_instructions(folder: Path, streams: int, tokens: int) -> None:
+def compare_instructions(folder: Path, streams: int, tokens: int, stretch: float) -> None:
     if not shutil.which("valgrind"):
         raise SystemExit("Counting instructions needs valgrind. Install it, or pass --timed.")
     totals = {}
-    with replaying(folder, callgrind(folder)) as start:
+    with replaying(folder, callgrind(folder), stretch) as start:
         for arm in ARMS:
             server = start(arm)
             loop, *others = instructions(server, folder, streams, tokens)
@@ -181,14 +186,16 @@ async def longest_stall(keyring: Keyring, folder: Path, tokens: int) -> float:
     return longest
 
 
-def main(streams: int = 32, tokens: int = 128, timed: bool = False, rounds: int = 24) -> None:
+def main(
+    streams: int = 32, tokens: int = 128, stretch: float = 20, timed: bool = False, rounds: int = 24
+) -> None:
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
         keyring = Keyring.select(create_config(folder / "dipmark.toml", CPU_MODEL))
         if timed:
             compare_times(folder, streams, tokens, rounds)
         else:
-            compare_instructions(folder, streams, tokens)
+            compare_instructions(folder, streams, tokens, stretch)
         for length in (tokens, 8000):
             stall = max(asyncio.run(longest_stall(keyring, folder, length)) for _ in range(3))
             print(f"The loop's longest wait, as replies of {length:,} tokens end: {1e3 * stall:.1f} ms")

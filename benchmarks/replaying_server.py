@@ -1,7 +1,7 @@
 """vLLM's API process with a stand-in for its engine, so that no model holds it up.
 
 It imports vLLM once, which takes minutes under callgrind. Then it forks a server for each line of its input,
-which is [environment, arguments, log] in JSON, and the log begins with its process id. Without
+which is the arguments of `serve` in JSON. The log begins with the server's process id. Without
 DIPMARK_CONFIG the server is vLLM as if the plugin were not installed.
 """
 
@@ -76,13 +76,22 @@ class ReplayingEngine:
         pass
 
 
-def serve(environment: dict[str, str], arguments: list[str], log: str) -> None:
+def stretch_timers(factor: float) -> None:
+    from dipmark_vllm.plugin.front import live_keys, recorder
+
+    live_keys.POLL_SECONDS *= factor
+    recorder._GATHER_SECONDS *= factor
+
+
+def serve(environment: dict[str, str], arguments: list[str], log: str, stretch: float) -> None:
     os.environ.update(environment)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(descriptor, stream.fileno())
     print(os.getpid(), flush=True)
-    if "DIPMARK_CONFIG" not in environment:
+    if "DIPMARK_CONFIG" in environment:
+        stretch_timers(stretch)
+    else:
         loader.entry_points = lambda group: []
     import_module("dipmark_vllm.launch.main").main("cpu", *arguments)
 

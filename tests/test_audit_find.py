@@ -6,11 +6,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from dipmark_vllm.audit.fingerprints import Fingerprinter
 from dipmark_vllm.audit.lines import Logs
 from dipmark_vllm.audit.log import AuditLog, AuditRecord
-from dipmark_vllm.audit.runs import WINDOW, letters_of
+from dipmark_vllm.audit.runs import _FOLDING, _LIST_NUMBER, WINDOW, letters_of
 from dipmark_vllm.audit.search import MOST_REPLIES, SHORTEST_MATCH, Search
 from tests.samples import DATA, HUMAN, MARKED, parsed
 
@@ -76,6 +78,12 @@ def test_lost_markdown_and_rewrapping_cost_nothing_and_a_changed_figure_shows(tm
     texts = [textwrap.fill(plain, 30).replace("heating", "heat-\ning").upper(), MARKDOWN.replace("14", "24")]
     whole, changed = (parsed(find(log, text, "--json")[1])[0]["matches"][0]["share"] for text in texts)
     assert whole == 1 > changed
+
+
+@given(st.text(st.characters(max_codepoint=300) | st.characters()))
+@example("".join(map(chr, range(0x3100))) + "\ud83d \ude00")
+def test_letters_are_folded_one_by_one_as_in_stored_logs(text):
+    assert letters_of(text) == _LIST_NUMBER.sub("", text).translate(_FOLDING)
 
 
 def test_every_excerpt_of_the_stated_length_is_found(tmp_path):

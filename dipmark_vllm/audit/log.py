@@ -14,6 +14,7 @@ Traffic = Literal["client", "probe", "server"]  # the last is the scoring of the
 _LINE_START = b'{"time":'
 _HEAD_BYTES = 1 << 16
 _MODE = 0o640  # its evidence would serve as a detector
+_to_json = json.JSONEncoder(separators=(",", ":")).encode  # `json.dumps` would make an encoder for each line
 
 
 class AuditRecord(NamedTuple):
@@ -58,9 +59,7 @@ class AuditLog:
 
     def append(self, records: Sequence[AuditRecord]) -> tuple[int, str]:
         """Returns how many of the records were lost, and why."""
-        lines = "".join(
-            json.dumps(record._asdict(), separators=(",", ":")) + "\n" for record in records
-        ).encode()
+        lines = "".join(_to_json(record._asdict()) + "\n" for record in records).encode()
         try:
             descriptor = self._open()
             try:

@@ -24,6 +24,8 @@ _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 _LETTERS_IN_AN_UNSPACED = 3  # a Chinese or Japanese character says about as much
 _KEPT_CATEGORIES = {"Ll", "Lu", "Lo", "Nd", "Mc"}
 _LAST_CACHED = 0xFFFF
+_ASCII_MARKS = bytes(code for code in range(128) if not chr(code).isalnum())
+_NOT_ASCII = re.compile(r"[^\x00-\x7f][^\x00-\x7f]*")  # with `+`, the search for its start is slower
 
 
 class _Folding(dict[int, str | None]):
@@ -43,7 +45,10 @@ _FOLDING = _Folding()
 
 def letters_of(text: str) -> str:
     """Letters and digits, without case or accents. Spacing, punctuation and Markdown are gone."""
-    return _LIST_NUMBER.sub("", text).translate(_FOLDING)
+    # One curly quote would put the whole of `str.translate` on its slow path, so ASCII is folded as bytes.
+    encoded = _LIST_NUMBER.sub("", text).encode(errors="surrogatepass")
+    folded = encoded.translate(None, _ASCII_MARKS).lower().decode(errors="surrogatepass")
+    return _NOT_ASCII.sub(lambda run: run[0].translate(_FOLDING), folded)
 
 
 def run_hashes(letters: str, multipliers: Hashes) -> Hashes:

@@ -37,7 +37,7 @@ def plot(report: Report) -> Figure:
     speed.legend(frameon=False)
     for axes, heading in (
         (speed, "Tokens a second (bars: range over rounds)"),
-        (ratio, f"Throughput over the {reference} arm's (bars: 95% interval)"),
+        (ratio, f"Throughput over {reference} (bars: 95% interval)"),
         (first_token, "Time to first token, ms (dotted: p99)"),
         (per_token, "Time per token, ms (dotted: p99)"),
     ):
