@@ -3,8 +3,9 @@
 Servers with the plugin and without it stream replayed outputs, and callgrind counts the instructions of all
 their threads. That takes some minutes and needs valgrind. With --timed, CPU time is compared instead.
 
-The plugin reads its config every second, and scores replies four times a second. Callgrind slows a server
-about 70 times, so that work would count 70 times a token. `--stretch` lengthens those two periods.
+Some work runs by the clock: uvicorn ticks, and the plugin reads its config and scores a batch of replies.
+Callgrind slows a server about 70 times, and would count that work 70 times over. `--stretch` lengthens those
+periods by a factor, in every server alike.
 """
 
 import asyncio

@@ -11,6 +11,7 @@ import os
 import random
 import sys
 import time
+from collections.abc import Callable
 from importlib import import_module
 from itertools import cycle
 from types import SimpleNamespace
@@ -77,10 +78,12 @@ class ReplayingEngine:
 
 
 def stretch_timers(factor: float) -> None:
-    from dipmark_vllm.plugin.front import live_keys, recorder
+    """Lengthens the sleeps of all periodic work: uvicorn's, vLLM's and the plugin's."""
 
-    live_keys.POLL_SECONDS *= factor
-    recorder._GATHER_SECONDS *= factor
+    def stretched(sleep: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda seconds, *rest: sleep(seconds * factor if seconds > STEP_SECONDS else seconds, *rest)
+
+    asyncio.sleep, time.sleep = stretched(asyncio.sleep), stretched(time.sleep)
 
 
 def serve(environment: dict[str, str], arguments: list[str], log: str, stretch: float) -> None:
@@ -89,9 +92,8 @@ def serve(environment: dict[str, str], arguments: list[str], log: str, stretch: 
     for stream in (sys.stdout, sys.stderr):
         os.dup2(descriptor, stream.fileno())
     print(os.getpid(), flush=True)
-    if "DIPMARK_CONFIG" in environment:
-        stretch_timers(stretch)
-    else:
+    stretch_timers(stretch)
+    if "DIPMARK_CONFIG" not in environment:
         loader.entry_points = lambda group: []
     import_module("dipmark_vllm.launch.main").main("cpu", *arguments)
 
