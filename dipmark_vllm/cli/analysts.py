@@ -1,6 +1,5 @@
 """`dipmark analysts`: the people who may ask the verifier."""
 
-import re
 from typing import Annotated
 
 import typer
@@ -67,7 +66,7 @@ add_common_commands(analysts, "analysts")
 def _rate_limit(typed: str) -> RateLimit:
     if typed == "unlimited":
         return "unlimited"
-    if not re.fullmatch(r"[1-9][0-9]{0,17}", typed):
+    if not _WHOLE_NUMBER.match(typed):
         raise DipmarkError("A rate limit is a whole number from 1 up, or the word unlimited.")
     return int(typed)
 

@@ -9,6 +9,10 @@ from tokenizers import Tokenizer
 OTHER_TOKENS = 800  # of other writers' sentences, around a reply
 SENTENCE_END = re.compile(r"(?<=[.!?])(?<![\d.]\.)(?<![A-Z]\.)(?<![A-Z][a-z]\.) +|(?<=[.!?][\"”]) +|\s*\n\s*")
 
+# Chinese and Japanese have no spaces, so each of their characters is a word, as in a word processor.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+WORD = re.compile(rf" ?(?:[{_UNSPACED}]|[^\s{_UNSPACED}]+)")  # with the space before it
+
 _MARKDOWN = re.compile(r"^[ \t]*(?:#+|[-*+]|\d+\.) +|\*\*|`+", re.MULTILINE)
 
 Piece = tuple[str, bool]  # some text, and whether it is marked
@@ -18,9 +22,9 @@ def without_markdown(text: str) -> str:
     return _MARKDOWN.sub("", text)
 
 
-def without_words(text: str, share: float, uniform: Callable[[], float], word: str = r"\S+") -> str:
-    """Each match of the pattern `word` goes with a chance of `share`."""
-    return re.sub(f" ?(?:{word})", lambda match: "" if uniform() < share else match[0], text)
+def without_words(text: str, share: float, uniform: Callable[[], float]) -> str:
+    """Each word goes with a chance of `share`."""
+    return WORD.sub(lambda match: "" if uniform() < share else match[0], text)
 
 
 def pasted(reply: str, others: list[str], rng: random.Random) -> list[Piece]:

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.measure import edits
-from dipmark_vllm.measure.capacity.observation import WORD, word_ends
+from dipmark_vllm.measure.capacity.observation import word_ends
 from dipmark_vllm.measure.capacity.prompts import numbered_lines, read_text
 
 DELETED_SHARE = 0.1
@@ -33,7 +33,7 @@ def altered(reply: str, human: Sequence[str], tokenizer: Tokenizer) -> dict[str,
     texts = {
         "excerpt": _excerpt(reply, rng),
         "lost_markdown": edits.without_markdown(reply),
-        "deleted_words": edits.without_words(reply, DELETED_SHARE, rng.random, WORD),
+        "deleted_words": edits.without_words(reply, DELETED_SHARE, rng.random),
     }
     if not human:
         return texts

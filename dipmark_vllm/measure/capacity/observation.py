@@ -1,6 +1,5 @@
 """One reply reduced to counts. No text is kept, so a saved run can be shared."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,15 +14,12 @@ from dipmark_vllm.detect import Detector
 from dipmark_vllm.detect.comparisons import DetectorKey
 from dipmark_vllm.detect.evidence import count_evidence
 from dipmark_vllm.errors import DipmarkError
+from dipmark_vllm.measure.edits import WORD
 from dipmark_vllm.models.prefixes import PrefixReader
 from dipmark_vllm.scheme import Sampling
 
 # The lengths, in tokens and in words, at which a reply is cut and given to the detector.
 LENGTHS = tuple(base << power for power in range(14) for base in (4, 5, 6, 7))
-
-# Chinese and Japanese have no spaces, so each of their characters is a word, as in a word processor.
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
-WORD = rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+"
 
 _TAIL_TOKENS = 2000
 
@@ -51,7 +47,7 @@ class Observation(Verdicts):
 
 def word_ends(text: str) -> list[int]:
     """Where each word ends. Punctuation that stands alone is not a word."""
-    return [piece.end() for piece in re.finditer(WORD, text) if any(map(str.isalnum, piece[0]))]
+    return [piece.end() for piece in WORD.finditer(text) if any(map(str.isalnum, piece[0]))]
 
 
 def visible_span(tokenizer: Tokenizer, ids: list[int], text: str) -> slice | None:
