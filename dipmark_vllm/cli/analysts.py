@@ -1,5 +1,6 @@
 """`dipmark analysts`: the people who may ask the verifier."""
 
+import re
 from typing import Annotated
 
 import typer
@@ -15,6 +16,8 @@ from dipmark_vllm.cli.listing import JsonRowsOption, print_rows
 from dipmark_vllm.cli.options import ConfigOption
 from dipmark_vllm.errors import DipmarkError
 from dipmark_vllm.keys.config import DEFAULT_TEXTS_PER_HOUR, KeyConfig, RateLimit, config_path
+
+_WHOLE_NUMBER = re.compile(r"\A[1-9][0-9]{0,17}\Z")
 
 analysts = typer.Typer(no_args_is_help=True, help="Give, limit and revoke API keys for the verifier.")
 

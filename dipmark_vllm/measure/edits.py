@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable
 from tokenizers import Tokenizer
 
 OTHER_TOKENS = 800  # of other writers' sentences, around a reply
-SENTENCE_END = re.compile(r"(?<=[.!?])(?<![\d.]\.)(?<![A-Z]\.)(?<![A-Z][a-z]\.) +|(?<=[.!?][\"”]) +|\s*\n\s*")
+SENTENCE_END = re.compile(
+    r"(?<=[.!?])(?<![\d.]\.)(?<![A-Z]\.)(?<![A-Z][a-z]\.) +|(?<=[.!?][\"”]) +|(?<!\s)\s*\n\s*|\n\s*"
+)
 
 # Chinese and Japanese have no spaces, so each of their characters is a word, as in a word processor.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
