@@ -92,8 +92,8 @@ def test_a_server_that_repeats_the_api_key_does_not_spread_it(site, monkeypatch,
 def test_the_load_test_does_not_spread_the_api_key_either(site, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     site.wrong = lambda path, fields: path == "/v1/completions" and response("", f"403 Not {KEY}")
-    with load_generator(Client(site.url), time_limit=300) as send:
-        _, (reply,) = send([{"prompt": "a", "max_tokens": 8}], 1)
+    with load_generator(KEY, time_limit=300) as send:
+        _, (reply,) = send(Client(site.url), [{"prompt": "a", "max_tokens": 8}], 1)
     assert "Not [API key]" in reply.error
 
 

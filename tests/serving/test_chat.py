@@ -180,7 +180,8 @@ def test_the_served_model_helps_the_detector_as_it_would_in_transformers(server)
     assert mounted["log10_p"] == pytest.approx(by_url.log10_p, rel=0.01)
     assert local.log10_p == pytest.approx(by_url.log10_p, rel=0.1)
     assert by_url.log10_p < 1.3 * by_count.log10_p
-    assert server.metric("dipmark_requests_total", outcome="scoring") == before + 2
+    # The two texts, and the probe with which a model by URL tries its server.
+    assert server.metric("dipmark_requests_total", outcome="scoring") == before + 3
 
 
 def test_an_upload_is_read_checked_and_signed_beside_the_served_model(server):

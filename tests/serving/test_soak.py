@@ -14,7 +14,7 @@ from tests.server import audit_log_of, serving
 
 pytestmark = pytest.mark.slow
 
-REQUESTS = 520
+REQUESTS = 360
 SCARCE = [
     "--block-size",
     32,

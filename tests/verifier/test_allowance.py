@@ -100,7 +100,8 @@ def test_a_reservation_is_held_until_its_request_closes():
 def test_a_large_file_with_little_text_costs_little_and_bad_input_nothing(config_file):
     client = analyst(config_file, 3)
     assert client.post(DETECT, content="{").status_code == 400
-    assert client.post(DETECT, files=zipped({"a.txt": "a", "Thumbs.db": FOUR_TEXTS * 2})).status_code == 200
+    thumbnails = b"\xd0\xcf\x11\xe0" + bytes(2 * len(FOUR_TEXTS))
+    assert client.post(DETECT, files=zipped({"a.txt": "a", "Thumbs.db": thumbnails})).status_code == 200
     assert [status_of(client, 2), status_of(client, 1)] == [200, 429]
 
 
