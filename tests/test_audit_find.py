@@ -86,6 +86,7 @@ def test_letters_are_folded_one_by_one_as_in_stored_logs(text):
     assert letters_of(text) == _LIST_NUMBER.sub("", text).translate(_FOLDING)
 
 
+@pytest.mark.slow
 def test_every_excerpt_of_the_stated_length_is_found(tmp_path):
     replies = [letters_of(prose(seed, 150)) for seed in range(5)]
     log, length = write_log(tmp_path / "log", replies), SHORTEST_MATCH + 2 * (WINDOW - 1)

@@ -79,6 +79,7 @@ def test_a_radius_of_two_holds_for_every_pair_of_edits(scheme):
     assert weigh(watermark, within).log_p.max() <= log_threshold + 1e-9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["paper", "layered"])
 def test_the_verdict_survives_the_reported_number_of_harmful_edits(detector, scheme):
     key = replace(detector.keys[0], watermark=Watermark(bytes(16), scheme))

@@ -132,6 +132,7 @@ def test_texts_scored_end_to_end_keep_their_own_histories(texts, window):
     assert Positions(ids, window, np.append(starts, len(ids))).places.tolist() == expected
 
 
+@pytest.mark.slow
 @given(st.text())
 def test_any_text_gets_a_verdict_and_offsets_inside_it(detector, noise):
     text = f"{noise}\ud83d{MARKED}{noise}"

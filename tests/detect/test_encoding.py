@@ -60,6 +60,7 @@ def assert_same_ids(encoder, tokenizer, texts):
     assert [ids.tolist() for ids in encoder.encode(texts)] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_bulk_work_gets_the_tokenizers_own_ids(name):
     tokenizer, rng = TOKENIZERS[name](), random.Random(0)

@@ -47,6 +47,7 @@ def test_a_recycled_slot_forgets_and_the_prompt_never_counts(backend):
         assert rig.draw(FLAT[:1])[0] == each.next_token(FLAT[0], length - 1, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_drafts_count_within_a_step_and_leave_no_trace(backend):
     rng, each = np.random.default_rng(0), request(2, prompt_length=2, window=2)
@@ -95,6 +96,7 @@ def test_long_random_replies_in_a_full_batch(in_host_memory, monkeypatch):
         assert marked == [history.texture_key() is not None for history in histories]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_keyed_draft_is_the_token_that_verification_draws(backend):
     """The second request's drafts return to an earlier texture key, and the third row pads the batch."""

@@ -88,6 +88,7 @@ def test_every_window_and_layer_count(window):
     np.testing.assert_allclose(rig.distributions(1)[0], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.7, 0.01, 20, 0.9), Sampling(top_p=0.9)])
 def test_broken_rows_yield_tokens_and_spare_their_neighbours(backend, sampling):

@@ -270,6 +270,7 @@ json_values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.dictionaries(st.sampled_from(["messages", "choices", "x"]), json_values, min_size=1))
 def test_no_string_of_prose_is_lost_whatever_the_shape(value):
