@@ -39,12 +39,11 @@ def serve(
     ] = False,
     audit_secret: AuditSecretOption = None,
     keyed_drafts: Annotated[
-        bool,
+        bool | None,
         typer.Option(
-            "--keyed-drafts",
-            help="Apply the watermark to speculative drafts too. This has not been run on a GPU.",
+            help="Apply the watermark to speculative drafts too, which is the default.", show_default=False
         ),
-    ] = False,
+    ] = None,
     detector: Annotated[
         bool,
         typer.Option("--detector", help="Also serve POST /v1/watermark/detect, which uses the served model."),
@@ -80,7 +79,7 @@ def serve(
     settings = {
         variables.AUDIT_LOG_VARIABLE: audit_log and audit_log.absolute(),
         variables.AUDIT_SECRET_VARIABLE: audit_secret and audit_secret.absolute(),
-        variables.KEYED_DRAFTS_VARIABLE: int(keyed_drafts),
+        variables.KEYED_DRAFTS_VARIABLE: None if keyed_drafts is None else str(int(keyed_drafts)),
         variables.NO_MODEL_VARIABLE: int(no_model),
         variables.SIGNING_KEY_VARIABLE: signing_key and signing_key.absolute(),
     }

@@ -21,7 +21,7 @@ def is_configured() -> bool:
 
 
 def wants_keyed_drafts() -> bool:
-    return os.environ.get(KEYED_DRAFTS_VARIABLE) == "1"
+    return os.environ.get(KEYED_DRAFTS_VARIABLE) != "0"
 
 
 def ray_variables(environment: Mapping[str, str]) -> dict[str, str]:

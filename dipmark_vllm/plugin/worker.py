@@ -50,7 +50,9 @@ def _try_keyed_drafts(runner: ModelRunner, processor: DipmarkProcessor, has_fast
 
         speculator = Speculator(runner.current_speculator())
         if obstacle := speculator.obstacle() or _obstacle_to_verifying(runner, has_fast_path):
-            raise DipmarkError(f"They cannot be used, because {obstacle}.")
+            logger.info("DiPmark's keyed drafts stay off, because %s.", obstacle)
+            warn_of_slow_drafts(runner.config)
+            return
         SelfTest(runner.config, processor).check_drafting(speculator)
     except _MISFITS as misfit:
         logger.warning("DiPmark's keyed drafts stay off. %s", misfit)

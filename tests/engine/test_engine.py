@@ -97,8 +97,8 @@ def test_preemption_chunked_prefill_and_recycled_slots(model, async_scheduling):
 )
 def test_speculation_changes_no_token(model, architecture, speculation, monkeypatch):
     """The same tokens: so the same green excess, and no trace of a rejected draft in the history."""
-    is_keyed = speculation.get("rejection_sample_method") != "standard"
-    monkeypatch.setenv("DIPMARK_KEYED_DRAFTS", str(int(is_keyed)))
+    if speculation.get("rejection_sample_method") == "standard":
+        monkeypatch.setenv("DIPMARK_KEYED_DRAFTS", "0")
     tiny_model(model, **architecture)
     draft = {"model": str(model)} if speculation["method"] in ("draft_model", "eagle") else {}
     config = {"num_speculative_tokens": 3, **draft, **speculation}

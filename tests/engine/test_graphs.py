@@ -104,7 +104,8 @@ def test_plain_decoding_follows_the_reference(model):
 def test_drafts_change_no_token_and_only_keyed_ones_are_accepted(
     model, architecture, speculation, keyed, log, monkeypatch
 ):
-    monkeypatch.setenv("DIPMARK_KEYED_DRAFTS", str(int(keyed)))
+    if not keyed:
+        monkeypatch.setenv("DIPMARK_KEYED_DRAFTS", "0")
     tiny_model(model, **architecture)
     draft = {} if speculation["method"] == "mtp" else {"model": str(model)}
     config = {"num_speculative_tokens": 3, **draft, **speculation}

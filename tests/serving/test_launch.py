@@ -72,3 +72,17 @@ class TestArguments:
         assert (args.model, args.port, args.worker_cls, args.dtype) == ("theirs", 9000, GPU_WORKER, "auto")
         with pytest.raises(DipmarkError, match="Name the model"):
             parse("cuda", [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "setting"), [([], None), (["--no-keyed-drafts"], "0"), (["--keyed-drafts"], "1")]
+)
+def test_keyed_drafts_are_left_to_the_default_unless_a_flag_is_given(
+    config, run, monkeypatch, flags, setting
+):
+    environments = []
+    monkeypatch.setattr(
+        "os.execve", lambda _program, _arguments, environment: environments.append(environment)
+    )
+    run("serve", "--config", config, *flags)
+    assert environments[0].get("DIPMARK_KEYED_DRAFTS") == setting

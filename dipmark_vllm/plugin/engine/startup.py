@@ -82,7 +82,7 @@ def warn_of_slow_drafts(vllm_config: VllmConfig) -> None:
     if speculation is not None and speculation.draft_sample_method == "probabilistic":
         logger.warning(
             "DiPmark: marked requests accept fewer probabilistic drafts, so they run slower. Use "
-            "`dipmark serve --keyed-drafts`, or set draft_sample_method to 'greedy'."
+            "keyed drafts, which `dipmark serve` does where it can, or set draft_sample_method to 'greedy'."
         )
 
 
