@@ -24,16 +24,14 @@ _LEVELS = 24  # weights are whole numbers from −24 to 24, so that their sum ha
 
 
 def statistics(positions: Positions, predictions: Predictions, trust: Floats) -> tuple[Weighted, Weighted]:
-    """The model's score, and the same with each token's weights scaled by its `trust`, from 0 to 1."""
+    """The model's score, and the same with each scored token's weights scaled by its `trust`."""
     places = positions.places
     tokens, weights = weighted_candidates(positions.ids, places, positions.window, predictions)
     rows, columns = np.nonzero(_whole(weights))  # most are zero, and need no hash
     candidates = Candidates(positions, rows, tokens[rows, columns])
     weights = weights[rows, columns]
-    # A token is marked only if its texture key is the sampler's too.
-    both_trusted = np.minimum(trust[places], trust[places - positions.window])[rows]
     plain = Weighted(candidates, _whole(weights), _LEVELS)
-    return plain, Weighted(candidates, _whole(weights * both_trusted), _LEVELS)
+    return plain, Weighted(candidates, _whole(weights * trust[rows]), _LEVELS)
 
 
 def weighted_candidates(

@@ -44,7 +44,8 @@ class Scoring:
             weights = text_weights.text_weights(tokens.ids, tokens.kinds, tokens.part_starts)
             self.weighted = Weighted(self.count.candidates, weights[positions.places], text_weights.LEVELS)
         else:
-            self.weighted, self.styled = model_weights.statistics(positions, predictions, self.style.chances)
+            trust = self.style.trust(positions)
+            self.weighted, self.styled = model_weights.statistics(positions, predictions, trust)
 
     def scores(self, watermark: Watermark, search: bool) -> Scores:
         green = self.count.candidates.green(watermark)

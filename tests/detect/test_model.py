@@ -237,3 +237,11 @@ def test_a_rival_that_is_listed_twice_is_an_error(detector, chain):
     chain.step = lambda before: (np.array([7, 8, 9, 10, 7]), CHANCES)
     (result,) = helped(detector, chain).detect_many([MARKED])
     assert "one token twice" in result.error
+
+
+def test_the_first_tokens_of_a_sentence_that_seems_moved_get_no_weight_by_style(detector, chain):
+    first, second = written(None, 40, 1), written(None, 40, 2)
+    ids = [*first, *chain.encode("\n"), *second]
+    scoring = next(helped(detector, chain).batch([ids]).comparisons()).scoring
+    trust = dict(zip(scoring.positions.places.tolist(), scoring.style.trust(scoring.positions), strict=True))
+    assert max(trust[place] for place in range(41, 45)) < 0.01 < 0.9 < trust[45]
