@@ -112,9 +112,12 @@ class EssayResults:
     def rivals(self) -> Rows:
         english = self._unseen("essays")
         ours = helped.layered_tokens(None, english)
-        yield ["", "tokens to detect", "ours over that", "diversity kept under one key"]
-        yield ["layered", show(ours, ".0f"), "", show(diversity_kept(english), ".0%")]
+        with_model = helped.layered_tokens(stored_model(LARGE, self._folder), english)
+        yield ["", "tokens to detect", "ours over that", "with the model", "diversity kept under one key"]
+        yield ["layered, with the model", show(with_model, ".0f"), "", "", ""]
+        yield ["layered", show(ours, ".0f"), "", "", show(diversity_kept(english), ".0%")]
         for arm in ("gumbel", "dual-key"):
             replies = self._unseen("dual-key", arm)
             needed = Scored.of(arm, replies).tokens_to_detect
-            yield [arm, show(needed, ".0f"), show(ours / needed), show(diversity_kept(replies), ".0%")]
+            ratios = show(ours / needed), show(with_model / needed)
+            yield [arm, show(needed, ".0f"), *ratios, show(diversity_kept(replies), ".0%")]
