@@ -25,7 +25,9 @@ class Worker(worker_class()):  # type: ignore[misc]
             return
         has_fast_path = _try_fast_path(runner, processor)
         if runner.config.speculative_config is not None and wants_keyed_drafts():
-            _try_keyed_drafts(runner, processor, has_fast_path)
+            has_keyed_drafts = _try_keyed_drafts(runner, processor, has_fast_path)
+            if not has_keyed_drafts:
+                warn_of_slow_drafts(runner.config)
 
 
 def _try_fast_path(runner: ModelRunner, processor: DipmarkProcessor) -> bool:
@@ -43,7 +45,7 @@ def _try_fast_path(runner: ModelRunner, processor: DipmarkProcessor) -> bool:
     return True
 
 
-def _try_keyed_drafts(runner: ModelRunner, processor: DipmarkProcessor, has_fast_path: bool) -> None:
+def _try_keyed_drafts(runner: ModelRunner, processor: DipmarkProcessor, has_fast_path: bool) -> bool:
     try:
         from dipmark_vllm.plugin.engine.self_test import SelfTest
         from dipmark_vllm.plugin.vllm_internals.drafting import Speculator
@@ -51,15 +53,14 @@ def _try_keyed_drafts(runner: ModelRunner, processor: DipmarkProcessor, has_fast
         speculator = Speculator(runner.current_speculator())
         if obstacle := speculator.obstacle() or _obstacle_to_verifying(runner, has_fast_path):
             logger.info("DiPmark's keyed drafts stay off, because %s.", obstacle)
-            warn_of_slow_drafts(runner.config)
-            return
+            return False
         SelfTest(runner.config, processor).check_drafting(speculator)
     except _MISFITS as misfit:
         logger.warning("DiPmark's keyed drafts stay off. %s", misfit)
-        warn_of_slow_drafts(runner.config)
-        return
+        return False
     key_drafts(speculator, processor)
     logger.info("DiPmark's keyed drafts are on.")
+    return True
 
 
 def _obstacle_to_verifying(runner: ModelRunner, has_fast_path: bool) -> str | None:
